@@ -1,0 +1,5 @@
+"""The background models, under their public names."""
+
+from mlgen.templates.backgrounds import GRF, IID, Background, BackgroundSample, Clutter, Natural
+
+__all__ = ["GRF", "IID", "Background", "BackgroundSample", "Clutter", "Natural"]

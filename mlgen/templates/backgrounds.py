@@ -1,0 +1,150 @@
+"""Background models: what patches look like when nothing of interest is in them."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from mlgen.errors import InputError
+from mlgen.templates.photographs import PhotoWindows, bundled_photographs, rotated_windows
+from mlgen.templates.sphere import standardize
+
+Shape = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class BackgroundSample:
+    patches: Tensor  # (n, C, h, w), standardized
+    eta: float | None = None  # the greatest roughness that a smooth background let in
+
+    def sigmas(self, templates: Tensor) -> Tensor:
+        """(M,) each template's root mean square correlation with these patches."""
+        units = standardize(templates).flatten(1)
+        return (self.patches.to(units).flatten(1) @ units.T).square().mean(0).sqrt()
+
+
+class Background(ABC):
+    """A source of background patches. Subclass it to supply your own."""
+
+    name: ClassVar[str] = "custom"
+
+    @abstractmethod
+    def sample(self, count: int, shape: Shape, generator: torch.Generator) -> BackgroundSample:
+        """Draw up to ``count`` patches of shape (C, h, w), on the CPU."""
+
+
+@dataclass(frozen=True)
+class IID(Background):
+    """Independent pixels. Over n of them, every correlation has variance 1 / n."""
+
+    name = "iid"
+
+    def sample(self, count: int, shape: Shape, generator: torch.Generator) -> BackgroundSample:
+        return BackgroundSample(standardize(torch.randn(count, *shape, generator=generator)))
+
+
+@dataclass(frozen=True)
+class GRF(Background):
+    """A Gaussian random field: white noise under a Gaussian blur of ``bandwidth`` pixels."""
+
+    name = "grf"
+    bandwidth: float = 5.0
+
+    def __post_init__(self) -> None:
+        if not 0 < self.bandwidth <= 1000:
+            raise InputError(f"background.bandwidth={self.bandwidth}: give 0 < pixels <= 1000")
+
+    def sample(self, count: int, shape: Shape, generator: torch.Generator) -> BackgroundSample:
+        noise = torch.randn(count, *shape, generator=generator).double()
+        field = self._covariance_root(shape[1]) @ noise @ self._covariance_root(shape[2])
+        return BackgroundSample(standardize(field).float())
+
+    def _covariance_root(self, length: int) -> Tensor:
+        """Blurred noise has this separable covariance, so no padding or kernel is needed."""
+        pixels = torch.arange(length, dtype=torch.float64)
+        covariance = torch.exp(-((pixels[:, None] - pixels) ** 2) / (4 * self.bandwidth**2))
+        values, vectors = torch.linalg.eigh(covariance)
+        return vectors * values.clamp(min=0).sqrt() @ vectors.T
+
+
+@dataclass(frozen=True)
+class _Photographic(Background):
+    photographs: Sequence[Any] | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.photographs is not None and (
+            isinstance(self.photographs, str) or not hasattr(self.photographs, "__len__")
+        ):
+            raise InputError("photographs must be a list of images; use mlgen.ImageFolder(path)")
+
+    def _windows(self, shape: Shape, generator: torch.Generator) -> PhotoWindows:
+        if shape[0] != 1:
+            raise InputError(
+                f"background={self.name} is grey, but the model has {shape[0]} channels; "
+                "use iid, grf or a Background of your own"
+            )
+        photographs = bundled_photographs() if self.photographs is None else self.photographs
+        return rotated_windows(photographs, shape[1:], generator)
+
+    @staticmethod
+    def _draw(found: PhotoWindows, among: Tensor, count: int, generator: torch.Generator) -> Tensor:
+        candidates = among.flatten().nonzero()[:, 0]
+        chosen = candidates[torch.randperm(len(candidates), generator=generator)[:count]]
+        return standardize(found.take(chosen))
+
+
+@dataclass(frozen=True)
+class Clutter(_Photographic):
+    """All patches of randomly rotated photographs, but for flat ones.
+
+    Args:
+        photographs: grey (H, W) images; left out, scikit-image's bundled ones.
+    """
+
+    name = "clutter"
+
+    def sample(self, count: int, shape: Shape, generator: torch.Generator) -> BackgroundSample:
+        found = self._windows(shape, generator)
+        return BackgroundSample(self._draw(found, found.roughness.isfinite(), count, generator))
+
+
+@dataclass(frozen=True)
+class Natural(_Photographic):
+    """Smooth patches of randomly rotated photographs.
+
+    Args:
+        photographs: grey (H, W) images; left out, scikit-image's bundled ones.
+        fraction: the share of windows, smoothest first, that count as smooth.
+        eta: the paper's fixed bound on roughness (equation 3.5), instead of ``fraction``.
+    """
+
+    name = "natural"
+    fraction: float = 0.02
+    eta: float | None = None
+
+    MIN_WINDOWS: ClassVar[int] = 100
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 < self.fraction <= 1:
+            raise InputError(f"background.fraction={self.fraction}: give a share, 0 < share <= 1")
+
+    def sample(self, count: int, shape: Shape, generator: torch.Generator) -> BackgroundSample:
+        found = self._windows(shape, generator)
+        usable = found.roughness[found.roughness.isfinite()]
+        if self.eta is None:
+            rank = max(self.MIN_WINDOWS, math.ceil(self.fraction * len(usable)))
+            eta = float(usable.kthvalue(min(rank, len(usable))).values)
+        else:
+            eta = self.eta
+            if (passed := int((usable <= eta).sum())) < self.MIN_WINDOWS:
+                raise InputError(
+                    f"background.eta={eta} passes only {passed} windows of the photographs; "
+                    "raise it, or leave it out to take the smoothest background.fraction"
+                )
+        smooth = found.roughness.isfinite() & (found.roughness <= eta)
+        return BackgroundSample(self._draw(found, smooth, count, generator), eta)

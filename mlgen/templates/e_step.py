@@ -1,0 +1,84 @@
+"""The E step: one pass over the patches, giving statistics that add up across chunks."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from mlgen.templates.layout import Chunk, Layout
+from mlgen.templates.likelihood import (
+    LOWEST_EXPONENT,
+    Coefficients,
+    chunk_terms,
+    per_patch_maximum,
+)
+from mlgen.templates.parameters import Parameters
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Float64 sums over patches and places, with responsibilities r and correlations s.
+
+    A term is convex in s, so its tangent is a lower bound. ``c = r * (rate + s / variance)`` is
+    the weighted slope of that tangent, and the M step raises the sum of ``c * s``.
+    """
+
+    log_ratio: Tensor  # ()
+    counts: Tensor  # (V, M) r
+    unfit_counts: Tensor  # (V, M) expected draws of warps that a patch was too small to take
+    correlations: Tensor  # (M,) r * s
+    pull: Tensor  # (V, M, C * canvas pixels) c * window / both norms
+    pull_means: Tensor  # (V, M, J) c * the window's mean / both norms, by overlap
+    alignment: Tensor  # (V, M, J) c * s, by overlap
+    mass: Tensor  # (V, M, J) |c|, by overlap
+
+    def __add__(self, other: "Statistics") -> "Statistics":
+        return Statistics(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
+
+
+def e_step(parameters: Parameters, chunks: Iterable[Chunk], layout: Layout) -> Statistics:
+    coefficients = Coefficients.of(parameters, layout)
+    return reduce(Statistics.__add__, (_statistics(coefficients, c, layout) for c in chunks))
+
+
+@torch.no_grad()
+def _statistics(coefficients: Coefficients, chunk: Chunk, layout: Layout) -> Statistics:
+    terms = chunk_terms(coefficients, chunk, layout)
+    windows, correlations = terms.windows, terms.correlations
+
+    best = per_patch_maximum(terms.log_joint)
+    shares = terms.log_joint.sub_(best).clamp_(min=LOWEST_EXPONENT).exp_()
+    totals = shares.flatten(0, 1).sum(0).sum((0, 1))
+    responsibilities = shares.mul_(totals.reciprocal().expand_as(best).contiguous())
+
+    counts = responsibilities.flatten(2).sum(2)
+    unfit_counts = torch.zeros_like(counts)
+    if chunk.fits is not None:
+        priors = coefficients.warp_priors
+        draws = responsibilities.sum(0).sum((1, 2)) / (priors.T @ chunk.fits)
+        unfit_counts = priors * ((1 - chunk.fits) @ draws.T)
+
+    slopes = torch.add(-coefficients.rates, terms.gains, alpha=2, out=terms.gains)
+    slopes *= responsibilities
+    correlation_sums = responsibilities.mul_(correlations).flatten(2).sum(2).sum(0)
+
+    n_overlaps = layout.overlap_counts.shape[2]
+    spare = responsibilities
+    alignment = windows.sum_by_overlap(correlations.mul_(slopes), n_overlaps)
+    mass = windows.sum_by_overlap(torch.abs(slopes, out=spare), n_overlaps)
+    slopes *= terms.factors
+    torch.mul(slopes, windows.sums / windows.counts, out=spare)
+    pull = slopes.flatten(2).flatten(0, 1) @ windows.pixels.T
+
+    return Statistics(
+        log_ratio=(best[0, 0].double() + totals.log()).sum(),
+        counts=counts.double(),
+        unfit_counts=unfit_counts.double(),
+        correlations=correlation_sums.double(),
+        pull=pull.unflatten(0, counts.shape).double(),
+        pull_means=windows.sum_by_overlap(spare, n_overlaps),
+        alignment=alignment,
+        mass=mass,
+    )

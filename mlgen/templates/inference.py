@@ -1,0 +1,137 @@
+"""What a model infers about patches: the posterior, the best poses and the aligned patches."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from mlgen.patches import Patches, Size
+from mlgen.templates.layout import Chunk, Layout
+from mlgen.templates.likelihood import Coefficients, chunk_terms, log_ratios
+from mlgen.templates.parameters import Parameters
+from mlgen.templates.warps import affine_grid, sample
+
+
+@dataclass(frozen=True)
+class Placements:
+    """Poses in patches; all four tensors have one shape, with a row for each patch.
+
+    ``x`` and ``y`` give the template's centre, with (0, 0) at the centre of the top left pixel.
+    ``rotation`` is in degrees, counter-clockwise as displayed.
+    """
+
+    scale: Tensor
+    rotation: Tensor
+    x: Tensor
+    y: Tensor
+
+
+@dataclass(frozen=True)
+class Matches(Placements):
+    """The most probable template and pose of each patch; each tensor is (N,)."""
+
+    template: Tensor
+    correlation: Tensor
+    log_ratio: Tensor  # of the whole mixture
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """The probability of every template and pose, given each patch."""
+
+    joint: Tensor  # (N, M, scales, rotations, len(y), len(x)); 0 where a pose does not fit
+    y: Tensor  # the templates' centres, in the patches' pixels
+    x: Tensor
+
+    @property
+    def templates(self) -> Tensor:
+        """(N, M)"""
+        return self.joint.sum((2, 3, 4, 5))
+
+    @property
+    def scales(self) -> Tensor:
+        """(N, scales)"""
+        return self.joint.sum((1, 3, 4, 5))
+
+    @property
+    def rotations(self) -> Tensor:
+        """(N, rotations)"""
+        return self.joint.sum((1, 2, 4, 5))
+
+    @property
+    def shifts(self) -> Tensor:
+        """(N, len(y), len(x))"""
+        return self.joint.sum((1, 2, 3))
+
+
+def posterior(parameters: Parameters, layout: Layout) -> Posterior:
+    coefficients, poses = Coefficients.of(parameters, layout), layout.warps.poses
+    down, across = map(max, *(layout.n_places(g.size) for g in layout.patches.groups), (1, 1))
+    parts = []
+    for chunk in layout.chunks():
+        log_joint = chunk_terms(coefficients, chunk, layout).log_joint.permute(4, 1, 0, 2, 3)
+        joint = log_joint.flatten(1).softmax(1).view(log_joint.shape)
+        parts.append(pad(joint, (0, across - joint.shape[4], 0, down - joint.shape[3])))
+    joint = layout.patches.in_order(parts).unflatten(2, (len(poses.scales), len(poses.rotations)))
+    return Posterior(
+        joint,
+        y=joint.new_tensor(layout.rows.centres(down)),
+        x=joint.new_tensor(layout.columns.centres(across)),
+    )
+
+
+@torch.no_grad()
+def best_matches(parameters: Parameters, chunks: Iterable[Chunk], layout: Layout) -> Matches:
+    coefficients = Coefficients.of(parameters, layout)
+    winners, correlations, ratios = [], [], []
+    for chunk in chunks:
+        terms = chunk_terms(coefficients, chunk, layout)
+        best = terms.log_joint.flatten(0, 3).argmax(0)
+        winners.append(unravel(best, terms.log_joint.shape[:4]))
+        correlations.append(terms.correlations.flatten(0, 3).gather(0, best[None])[0])
+        ratios.append(log_ratios(terms.log_joint))
+    warp, template, down, across = layout.patches.in_order(winners).T
+    return Matches(
+        **vars(placements(warp, down, across, layout)),
+        template=template,
+        correlation=layout.patches.in_order(correlations),
+        log_ratio=layout.patches.in_order(ratios),
+    )
+
+
+def unravel(flat: Tensor, shape: Sequence[int]) -> Tensor:
+    """(..., len(shape)) coordinates of flat indices."""
+    coordinates = []
+    for length in reversed(shape):
+        coordinates.append(flat % length)
+        flat = flat // length
+    return torch.stack(coordinates[::-1], -1)
+
+
+def placements(warp: Tensor, down: Tensor, across: Tensor, layout: Layout) -> Placements:
+    """Turn the indices of warps and places into poses."""
+    warps = torch.tensor(layout.warps.poses.warps, dtype=torch.float64, device=warp.device)
+    scale, rotation = warps[warp].unbind(-1)
+    x = across.double() + float(layout.columns.centres(1)[0])
+    y = down.double() + float(layout.rows.centres(1)[0])
+    return Placements(scale, rotation, x, y)
+
+
+def cut_at(patches: Patches, where: Placements, size: Size) -> Tensor:
+    """Undo (N, G) poses: the (N, G, C, h, w) float64 pixels under a template placed so.
+
+    Where the template overhangs, the patch's edge is repeated.
+    """
+    parts = []
+    for group in patches.groups:
+        rows = torch.as_tensor(group.indices, device=where.x.device)
+        offsets = affine_grid(size, where.scale[rows].flatten(), where.rotation[rows].flatten())
+        centres = torch.stack([where.x[rows], where.y[rows]], -1).view(-1, 1, 1, 2)
+        points = (offsets + centres).reshape(len(rows), -1, size[1], 2)
+        pixels = group.pixels.to(where.x.device).double()
+        corner = pixels[:, :1, :1, :1]  # interpolating around it keeps a flat patch exactly flat
+        cuts = sample(pixels - corner, points) + corner
+        parts.append(cuts.unflatten(2, (-1, size[0])).transpose(1, 2))
+    return patches.in_order(parts)

@@ -1,0 +1,107 @@
+"""Windows of randomly rotated photographs, with a measure of how smooth each is."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import avg_pool2d, max_pool2d
+
+from mlgen.errors import InputError
+from mlgen.patches import Size, as_tensor, format_size
+from mlgen.templates.warps import affine_grid, sample
+
+BUNDLED = "astronaut brick camera chelsea coffee coins grass gravel rocket".split()  # noqa: SIM905
+# A view is a randomly placed and turned square of one photograph. Their number and size bound
+# the work, however many and however large the photographs are.
+N_VIEWS = 72
+VIEW_SIDE = 288
+# A window whose deviation is below this share of its photograph's range is flat.
+FLAT_DEVIATION = 1e-6
+
+
+def bundled_photographs() -> list[Tensor]:
+    """The photographs that ship with scikit-image, in grey."""
+    from skimage import color, data
+
+    images = [getattr(data, name)() for name in BUNDLED]
+    return [as_tensor(color.rgb2gray(image) if image.ndim == 3 else image) for image in images]
+
+
+@dataclass(frozen=True)
+class PhotoWindows:
+    """The windows on a regular grid in each view."""
+
+    windows: Tensor  # (views, down, across, h, w), sharing memory with the views
+    roughness: Tensor  # (views, down, across); infinite if flat or off the photograph
+
+    def take(self, chosen: Tensor) -> Tensor:
+        """(n, 1, h, w) windows, by their flat indices into ``roughness``."""
+        return self.windows[torch.unravel_index(chosen, self.roughness.shape)][:, None]
+
+
+def rotated_windows(
+    photographs: Sequence[Any], size: Size, generator: torch.Generator
+) -> PhotoWindows:
+    if not len(photographs):
+        raise InputError("there are no background photographs; set background.path to some")
+    side = max(VIEW_SIDE, 2 * max(size))
+    stride = max(2, min(size) // 8)
+    chosen = torch.randperm(len(photographs), generator=generator)[:N_VIEWS].tolist()
+    views, roughness = [], []
+    for index in chosen:
+        photograph = _prepare(photographs[index], index)
+        pixels, outside = _views(photograph, N_VIEWS // len(chosen), side, generator)
+        views.append(pixels[:, 0].float())
+        roughness.append(window_roughness(pixels, outside, size, stride)[:, 0].float())
+    windows = torch.cat(views).unfold(1, size[0], stride).unfold(2, size[1], stride)
+    found = PhotoWindows(windows, torch.cat(roughness))
+    if not found.roughness.isfinite().any():
+        raise InputError(
+            f"the background photographs are flat, or too small for turned {format_size(size)} "
+            "windows; set background.path to larger photographs, or use background=grf"
+        )
+    return found
+
+
+def _prepare(photograph: Any, index: int) -> Tensor:
+    """An (H, W) or (1, H, W) photograph as (H, W) float64 in [0, 1]."""
+    pixels = as_tensor(photograph).detach().cpu().double().squeeze(0)
+    if pixels.ndim != 2 or not pixels.isfinite().all():
+        raise InputError(
+            f"background photograph {index} must be (H, W) and finite; make it grey, without NaN"
+        )
+    low, high = pixels.aminmax()
+    return (pixels - low) / (high - low if high > low else 1)
+
+
+def _views(
+    photograph: Tensor, count: int, side: int, generator: torch.Generator
+) -> tuple[Tensor, Tensor]:
+    """(count, 1, side, side) pixels, and which of them lie off the photograph."""
+    draws = torch.rand(count, 3, generator=generator, dtype=torch.float64)
+    last = draws.new_tensor(photograph.shape[::-1]) - 1
+    centres = last / 2 + (draws[:, :2] - 0.5) * (last - side / 2).clamp(min=0)
+    points = affine_grid((side, side), draws.new_ones(count), 360 * draws[:, 2])
+    points = points + centres[:, None, None]
+    pixels = sample(photograph[None, None], points.reshape(1, -1, side, 2))
+    return pixels.view(count, 1, side, side), ((points < 0) | (points > last)).any(-1)[:, None]
+
+
+def window_roughness(images: Tensor, outside: Tensor, size: Size, stride: int) -> Tensor:
+    """Equation 3.5 for the windows of (B, 1, H, W) images: the steepest gradient / the deviation.
+
+    Gradients are forward differences within the window.
+    """
+
+    def pool(function: Any, values: Tensor, window: Size) -> Tensor:
+        rows = function(values, (window[0], 1), (stride, 1))
+        return function(rows, (1, window[1]), (1, stride))
+
+    down, across = images.diff(dim=2)[..., :-1], images.diff(dim=3)[..., :-1, :]
+    steepest = pool(max_pool2d, down.square() + across.square(), (size[0] - 1, size[1] - 1))
+    variance = pool(avg_pool2d, images.square(), size) - pool(avg_pool2d, images, size).square()
+    unusable = (variance < FLAT_DEVIATION**2) | (pool(avg_pool2d, outside.float(), size) > 0)
+    return (steepest / variance).sqrt().masked_fill(unusable, math.inf)

@@ -1,0 +1,74 @@
+"""Made-up data whose truth is known."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import oracle
+import torch
+from scipy.ndimage import gaussian_filter
+from scipy.optimize import linear_sum_assignment
+
+import mlgen
+
+
+def textures(rng, count, size, blur=1.0):
+    """Smooth random images with zero mean and unit deviation."""
+    images = gaussian_filter(rng.normal(size=(count, *size)), (0, blur, blur))
+    images -= images.mean((1, 2), keepdims=True)
+    return images / images.std((1, 2), keepdims=True)
+
+
+def plant(seed, n_templates, size, patch_sizes, poses, count=240, noise=0.3, around=0.5, blur=1.0):
+    """Patches of noise, each with one template pasted wholly inside at a random pose."""
+    rng = np.random.default_rng(seed)
+    templates = textures(rng, n_templates, size, blur)
+    patches, truth = [], []
+    for index in range(count):
+        height, width = patch_sizes[rng.integers(len(patch_sizes))]
+        scale, degrees = rng.choice(poses.scales), rng.choice(poses.rotations)
+        pixels, support = oracle.warp(templates[index % n_templates][None], scale, degrees)
+        bh, bw = support.shape
+        top, left = (height - bh) // 2, (width - bw) // 2
+        if poses.shifts:
+            top, left = rng.integers(height - bh + 1), rng.integers(width - bw + 1)
+        patch = around * rng.normal(size=(height, width))
+        thing = pixels[0] + noise * rng.normal(size=support.shape)
+        patch[top : top + bh, left : left + bw][support] = thing[support]
+        patches.append(rng.uniform(10, 50) * patch + rng.uniform(0, 200))
+        truth.append((index % n_templates, scale, degrees, top + (bh - 1) / 2, left + (bw - 1) / 2))
+    template, scale, rotation, y, x = np.array(truth).T
+    return SimpleNamespace(
+        templates=templates,
+        patches=patches,
+        template=template.astype(int),
+        scale=scale,
+        rotation=rotation,
+        y=y,
+        x=x,
+    )
+
+
+def pair_up(model, templates):
+    """For each true template, its learned partner and their signed correlation."""
+    learned = model.templates.detach().cpu().double().numpy()
+    table = np.array(
+        [[oracle.correlation(t.ravel(), m.ravel()) for m in learned] for t in templates]
+    )
+    true, partner = linear_sum_assignment(-table)
+    return partner, table[true, partner]
+
+
+def random_model(seed, size, poses=None, n_templates=3, channels=1, sigmas=None):
+    """A model with no two parameters alike, so that a mixed-up axis shows."""
+    rng = np.random.default_rng(seed)
+    model = mlgen.TemplateMixture(n_templates, size, poses, channels)
+    values = {
+        "templates": textures(rng, n_templates * channels, size).reshape(model.templates.shape),
+        "weights": rng.dirichlet(np.full(n_templates, 3)),
+        "rates": rng.uniform(0.5, 12, n_templates),
+        "sigmas": model.sigmas.numpy() if sigmas is None else rng.uniform(*sigmas, n_templates),
+        "scale_priors": rng.dirichlet(np.full(len(model.poses.scales), 2), n_templates),
+        "rotation_priors": rng.dirichlet(np.full(len(model.poses.rotations), 2), n_templates),
+    }
+    model.load_state_dict({name: torch.tensor(value) for name, value in values.items()})
+    return model.project_()
