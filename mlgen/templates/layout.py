@@ -87,6 +87,7 @@ class Chunk:
 
     pixels: Tensor  # (C, Y + canvas - 1, X + canvas - 1, n), zero outside each patch
     inside: Tensor  # the same without C: 1 inside each patch
+    sizes: Tensor  # (2, n) heights and widths
     anchors: Tensor  # (Y, X, n) the pixel nearest each window's centre
     row_trims: Tensor  # (V, Y, 1, n), from Axis.trim_at
     column_trims: Tensor  # (V, 1, X, n)
@@ -203,6 +204,7 @@ class Layout:
         return Chunk(
             pixels=patches_last(pixels),
             inside=patches_last(inside),
+            sizes=self._tensor(np.stack([heights, widths]), self.dtype),
             anchors=patches_last(anchors),
             row_trims=self._tensor(row_trims[:, :, None], torch.long),
             column_trims=self._tensor(column_trims[:, None], torch.long),
