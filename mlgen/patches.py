@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import interpolate
 from torch.utils.data import Dataset, IterableDataset
 
 from mlgen.errors import InputError
@@ -49,6 +50,12 @@ class Patches:
     def sizes(self) -> Tensor:
         """(N, 2) each patch's height and width."""
         return self.in_order([torch.tensor([g.size] * len(g.indices)) for g in self.groups])
+
+    def stack(self) -> Tensor:
+        """(N, C, H, W), if all patches have one size."""
+        if len(self.groups) != 1:
+            raise InputError("the patches differ in size, so they cannot be stacked; resize them")
+        return self.groups[0].pixels
 
     def describe(self, index: int) -> str:
         """What to call a patch in a message."""
@@ -96,6 +103,8 @@ def as_tensor(pixels: Any) -> Tensor:
         raise InputError(f"pixels must be real numbers, not {pixels.dtype}; convert them")
     # torch implements few operations for its wide unsigned types.
     wider = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.float64}
+    # Stacked with a half-precision patch, whole numbers would be rounded to it.
+    wider |= dict.fromkeys((torch.float16, torch.bfloat16), torch.float32)
     return pixels.to(wider.get(pixels.dtype, pixels.dtype))
 
 
@@ -153,3 +162,18 @@ def normalize_range(pixels: Tensor, dtype: torch.dtype) -> Tensor:
     reach = torch.maximum(high - offset, offset - low)
     gain = torch.where(reach == 0, 1, reach).log2().ceil().exp2()
     return ((pixels - offset) / gain).to(dtype)
+
+
+def resize(pixels: Tensor, size: Size) -> Tensor:
+    """Resize (n, C, H, W) patches with anti-aliasing, in a dtype that holds their values."""
+    if pixels.shape[2:] == size:
+        return pixels
+    wide = pixels.dtype in (torch.float64, torch.int32, torch.int64)
+    parts = []
+    for batch in pixels.split(max(1, 2**22 // pixels[0].numel())):
+        corner = batch[:, :1, :1, :1].double()  # resizing around it keeps a flat patch exactly flat
+        resized = (
+            interpolate(batch.double() - corner, size, mode="bilinear", antialias=True) + corner
+        )
+        parts.append(resized if wide else resized.float())
+    return torch.cat(parts)

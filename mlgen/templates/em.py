@@ -1,8 +1,8 @@
 """The EM loop. It yields one record per iteration and knows nothing of who reads them."""
 
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,13 @@ from mlgen.errors import InputError
 from mlgen.patches import Patches, PatchesLike, as_patches
 from mlgen.templates.backgrounds import IID, Background, Natural
 from mlgen.templates.e_step import e_step
+from mlgen.templates.history import StageResult
+from mlgen.templates.inference import Matches, best_matches
 from mlgen.templates.layout import Layout
 from mlgen.templates.m_step import m_step
 from mlgen.templates.model import TemplateMixture
 from mlgen.templates.parameters import Parameters
-from mlgen.templates.report import FitReport, StageResult, diagnose
+from mlgen.templates.report import FitReport, diagnose
 from mlgen.templates.schedules import SCHEDULES, Stage
 
 BACKGROUND_PATCHES = 8192
@@ -67,43 +69,8 @@ class Iteration:
     """One iteration's outcome, on the CPU."""
 
     step: int  # counts from 1, across stages and restarts
-    restart: int
-    stage: str
-    iteration: int  # counts from 1 in each stage
-    log_ratio: float  # the mean over patches, before this iteration's update
-    parameters: Parameters  # after it
+    result: StageResult  # its stage so far
     ends_stage: bool
-
-
-@dataclass
-class Progress:
-    """All that the loop remembers between iterations. Restoring it continues the same run."""
-
-    parameters: Parameters | None = None
-    history: list[StageResult] = field(default_factory=list)  # the last entry is being run
-    finals: list[float] = field(default_factory=list)  # each finished restart's log ratio
-    best: Parameters | None = None
-
-    @property
-    def step(self) -> int:
-        return sum(len(result.log_ratios) for result in self.history)
-
-    def as_dict(self) -> dict[str, Any]:
-        return {
-            "parameters": self.parameters and self.parameters.as_dict(),
-            "history": [vars(result) for result in self.history],
-            "finals": self.finals,
-            "best": self.best and self.best.as_dict(),
-        }
-
-    @classmethod
-    def from_dict(cls, saved: dict[str, Any]) -> "Progress":
-        return cls(
-            parameters=saved["parameters"] and Parameters(**saved["parameters"]),
-            history=[StageResult(**result) for result in saved["history"]],
-            finals=saved["finals"],
-            best=saved["best"] and Parameters(**saved["best"]),
-        )
 
 
 class EM:
@@ -111,7 +78,7 @@ class EM:
 
     Args:
         background: left out, ``Natural()``.
-        progress: an earlier run's ``progress``, to continue it.
+        history: an earlier run's ``history``, to continue it.
     """
 
     def __init__(
@@ -120,12 +87,12 @@ class EM:
         patches: PatchesLike,
         background: Background | None = None,
         options: FitOptions | None = None,
-        progress: Progress | None = None,
+        history: Sequence[StageResult] = (),
     ) -> None:
         self.model = model
         self.background = background or Natural()
         self.options = options or FitOptions()
-        self.progress = progress or Progress()
+        self.history = self._still_valid(history)
         self.schedule = SCHEDULES[self.options.schedule]
         self.stages = self.schedule.stages[: 1 if isinstance(self.background, IID) else None]
 
@@ -145,88 +112,111 @@ class EM:
                 draws, (channels, height, width), self._generator(0)
             )
 
+    @property
+    def step(self) -> int:
+        """How many iterations have been run."""
+        return sum(len(result.log_ratios) for result in self.history)
+
     def __iter__(self) -> Iterator[Iteration]:
-        progress, parameters = self.progress, self._to_device(self.progress.parameters)
-        while len(progress.finals) < self.options.n_init:
+        history, device = self.history, self.layout.device
+        parameters = history[-1].parameters.map(lambda v: v.to(device)) if history else None
+        while True:
             # The settings are not held across the yield, where they would leak into the caller.
-            with torch.no_grad(), full_precision(self.layout.device):
-                if parameters is None:
-                    parameters = self._begin_restart()
-                elif self._stage_is_over():
-                    parameters = self._begin_next_stage(parameters)
-                    if parameters is None:
-                        continue
-                result = progress.history[-1]
-                statistics = e_step(parameters, self.chunks, self.layout)
-                moves = self._stage(result).move_templates
-                parameters = m_step(parameters, statistics, self.layout, moves)
-                total, progress.parameters = _to_host(statistics.log_ratio, parameters)
-            result.log_ratios.append(total / len(self.patches))
-            yield Iteration(
-                step=progress.step,
-                restart=result.restart,
-                stage=result.stage,
-                iteration=len(result.log_ratios),
-                log_ratio=result.log_ratios[-1],
-                parameters=progress.parameters,
-                ends_stage=self._stage_is_over(),
-            )
+            with torch.no_grad(), full_precision(device):
+                result = history[-1] if history else None
+                if result is None or parameters is None or self._is_over(result):
+                    if (result := self._begin_stage(parameters)) is None:
+                        return
+                    parameters = result.parameters
+                total, parameters = self._update(parameters, self._stage(result))
+                total_on_host, on_host = _to_host(total, parameters)
+            log_ratio = total_on_host / len(self.patches)
+            # One assignment, so that an interrupt leaves a history that can be resumed.
+            place = slice(len(history) - bool(result.log_ratios), None)
+            result = replace(result, log_ratios=(*result.log_ratios, log_ratio), parameters=on_host)
+            history[place] = [result]
+            yield Iteration(self.step, result, ends_stage=self._is_over(result))
 
     def finish(self) -> FitReport:
         """Run whatever is left, and put the best restart into the model."""
         for _ in self:
             pass
-        best, finals = self.progress.best, self.progress.finals
-        assert best is not None
-        self.model.set_parameters(best)
-        self.model.patch_size = self.patches.smallest
-        self.model.metadata["background"] = self.background.name
-        restart = finals.index(max(finals))
-        stages = [result for result in self.progress.history if result.restart == restart]
+        finals = {result.final: result for result in self.history[::-1] if result.final is not None}
+        best = finals[max(finals)]
+        self._install(best.parameters, self.model)
+        stages = [result for result in self.history if result.restart == best.restart]
         return FitReport(
-            log_ratio=finals[restart],
-            restart=restart,
-            restart_log_ratios=list(finals),
-            history=self.progress.history,
+            log_ratio=max(finals),
+            restart=best.restart,
+            history=list(self.history),
             converged=all(result.converged(self.options.tol) for result in stages),
             n_patches=len(self.patches),
             n_flat=self.n_flat,
             eta=self.background_sample.eta,
-            diagnosis=diagnose(best, self.layout),
+            diagnosis=diagnose(best.parameters, self.layout),
         )
 
-    def _begin_restart(self) -> Parameters:
-        restart = len(self.progress.finals)
-        templates = self.schedule.start(self.layout, self._generator(1 + restart))
-        self.progress.history.append(StageResult(restart, self.stages[0].name))
-        return Parameters.initial(templates.to(self.layout.dtype), self.model.poses)
+    def snapshot(self) -> TemplateMixture:
+        """A copy of the model with the latest iteration's parameters."""
+        return self._install(self.history[-1].parameters, copy.deepcopy(self.model))
 
-    def _begin_next_stage(self, parameters: Parameters) -> Parameters | None:
-        """The parameters to go on with, or None after ending the restart."""
-        result = self.progress.history[-1]
-        stage, round_ = self._stage(result), result.round + 1
+    def matches(self) -> Matches:
+        """The model's most probable template and pose for each patch that is not flat."""
+        parameters = self.model.get_parameters().map(lambda v: v.to(self.layout.device))
+        with full_precision(self.layout.device):
+            return best_matches(parameters, self.chunks, self.layout)
+
+    def _install(self, parameters: Parameters, model: TemplateMixture) -> TemplateMixture:
+        model.set_parameters(parameters)
+        model.patch_size = self.patches.smallest
+        model.metadata["background"] = self.background.name
+        return model
+
+    def _update(self, parameters: Parameters, stage: Stage) -> tuple[Tensor, Parameters]:
+        statistics = e_step(parameters, self.chunks, self.layout)
+        new = m_step(parameters, statistics, self.layout, stage.move_templates)
+        weights = new.weights if stage.move_weights else parameters.weights
+        return statistics.log_ratio, replace(new, weights=weights)
+
+    def _begin_stage(self, parameters: Parameters | None) -> StageResult | None:
+        """The next round, stage or restart, with no iterations yet. None if all are done."""
+        if parameters is None:
+            return self._begin_restart(0)
+        last = self.history[-1]
+        stage, round_ = self._stage(last), last.round + 1
         if round_ >= stage.max_rounds or self._sigmas_settled(stage, parameters):
             following = self.stages[self.stages.index(stage) + 1 :]
             if not following:
-                self._end_restart(parameters)
-                return None
+                if last.final is None:
+                    total = float(e_step(parameters, self.chunks, self.layout).log_ratio)
+                    self.history[-1] = replace(last, final=total / len(self.patches))
+                return self._begin_restart(last.restart + 1)
             stage, round_ = following[0], 0
-        self.progress.history.append(StageResult(result.restart, stage.name, round_))
-        return replace(parameters, sigmas=self._sigmas(stage, parameters))
+        parameters = replace(parameters, sigmas=self._sigmas(stage, parameters))
+        return StageResult(last.restart, stage.name, round_, parameters)
 
-    def _end_restart(self, parameters: Parameters) -> None:
-        progress = self.progress
-        final = float(e_step(parameters, self.chunks, self.layout).log_ratio) / len(self.patches)
-        if final > max(progress.finals, default=-math.inf):
-            progress.best = progress.parameters
-        progress.finals.append(final)
-        progress.parameters = None
+    def _begin_restart(self, restart: int) -> StageResult | None:
+        if restart >= self.options.n_init:
+            return None
+        templates = self.schedule.start(self.layout, self._generator(1 + restart))
+        parameters = Parameters.initial(templates.to(self.layout.dtype), self.model.poses)
+        return StageResult(restart, self.stages[0].name, 0, parameters)
+
+    def _still_valid(self, history: Sequence[StageResult]) -> list[StageResult]:
+        """An earlier run, up to the first stage that today's options would have run for longer."""
+        kept: list[StageResult] = []
+        for result in history:
+            if result.restart >= self.options.n_init:
+                break
+            if not self._is_over(result):
+                return [*kept, replace(result, final=None)]
+            kept.append(result)
+        return kept
 
     def _stage(self, result: StageResult) -> Stage:
         return next(stage for stage in self.stages if stage.name == result.stage)
 
-    def _stage_is_over(self) -> bool:
-        result = self.progress.history[-1]
+    def _is_over(self, result: StageResult) -> bool:
         return len(result.log_ratios) >= self.options.max_iter or result.converged(self.options.tol)
 
     def _sigmas(self, stage: Stage, parameters: Parameters) -> Tensor:
@@ -241,9 +231,6 @@ class EM:
         """Each restart has its own stream, so a resumed run needs no saved random state."""
         seed = np.random.SeedSequence([self.options.seed, stream]).generate_state(1)[0]
         return torch.Generator().manual_seed(int(seed))
-
-    def _to_device(self, parameters: Parameters | None) -> Parameters | None:
-        return parameters and parameters.map(lambda value: value.to(self.layout.device))
 
 
 def _usable(patches: Patches, n_templates: int) -> tuple[Patches, int]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any, Self
 
 import torch
@@ -158,6 +159,24 @@ class TemplateMixture(nn.Module):
     def set_parameters(self, parameters: Parameters) -> None:
         for name, value in parameters.as_dict().items():
             getattr(self, name).copy_(value)
+
+    def get_config(self) -> dict[str, Any]:
+        """Plain values from which ``from_config`` makes a model of the same shape."""
+        count, channels = self.templates.shape[:2]
+        return {
+            "n_templates": count,
+            "size": self.size,
+            "poses": asdict(self.poses),
+            "channels": channels,
+            "patch_size": self.patch_size,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        poses = Poses(**config["poses"])
+        model = cls(config["n_templates"], config["size"], poses, config["channels"])
+        model.patch_size = config["patch_size"]
+        return model
 
     def extra_repr(self) -> str:
         count, channels = self.templates.shape[:2]

@@ -51,7 +51,9 @@ def register(templates: Tensor, layout: Layout) -> Registration:
         results.append([torch.cat(values).T for values in zip(*found, strict=True)])
     merit, correlation, *indices = map(layout.patches.in_order, zip(*results, strict=True))
     warp, down, across = indices
-    return Registration(merit.double(), correlation.double(), placements(warp, down, across, layout))
+    return Registration(
+        merit.double(), correlation.double(), placements(warp, down, across, layout)
+    )
 
 
 def _best(correlations: Tensor, covered: Tensor, penalty: Tensor) -> tuple[Tensor, ...]:
@@ -81,7 +83,7 @@ def _eccentricity(chunk: Chunk, layout: Layout) -> Tensor:
 
 
 def reframe(templates: Tensor, layout: Layout) -> Tensor:
-    """Average each template's patches in neighbouring frames and keep the best, until none moves."""
+    """Average each template's patches in nearby frames and keep the best, until none moves."""
     moves = _moves(layout.warps.poses).to(layout.device)
     if len(moves) == 1:
         return templates

@@ -1,28 +1,16 @@
 """What a fit did, and what went wrong with its components, in plain words."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
+from mlgen.templates.history import StageResult
 from mlgen.templates.layout import Layout
 from mlgen.templates.parameters import Parameters
 from mlgen.templates.sphere import correlations
 
 MERGED_CORRELATION = 0.98
 EMPTIED_PATCHES = 0.5
-
-
-@dataclass
-class StageResult:
-    """The mean log ratio at each iteration of one stage. It never falls."""
-
-    restart: int
-    stage: str
-    round: int = 0
-    log_ratios: list[float] = field(default_factory=list)
-
-    def converged(self, tol: float) -> bool:
-        return len(self.log_ratios) > 1 and abs(self.log_ratios[-1] - self.log_ratios[-2]) < tol
 
 
 @dataclass(frozen=True)
@@ -53,13 +41,16 @@ def diagnose(parameters: Parameters, layout: Layout) -> Diagnosis:
 class FitReport:
     log_ratio: float  # the fitted model's mean over the training patches
     restart: int  # the one that was kept
-    restart_log_ratios: list[float]
     history: list[StageResult]  # of every restart
     converged: bool  # whether every stage of the kept restart met the tolerance
     n_patches: int
     n_flat: int  # patches that were left out
     eta: float | None  # the roughness that the natural background reached
     diagnosis: Diagnosis
+
+    @property
+    def restart_log_ratios(self) -> list[float]:
+        return [result.final for result in self.history if result.final is not None]
 
     def __str__(self) -> str:
         steps = sum(len(r.log_ratios) for r in self.history if r.restart == self.restart)

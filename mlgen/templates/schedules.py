@@ -1,7 +1,7 @@
 """The order in which EM fits things."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ class Stage:
     move_templates: bool
     sigmas: Callable[[Tensor], Tensor] | None = None
     max_rounds: int = 1
+    move_weights: bool = True
 
 
 def _pooled(sigmas: Tensor) -> Tensor:
@@ -43,7 +44,8 @@ class Schedule:
 
 
 SCHEDULES = {
-    # Under a smooth background the shared stage merges the templates, so the default skips it.
-    "distinct": Schedule(patch_start, (IID_STAGE, FINAL_STAGE)),
+    # Under a smooth background the shared stage merges the templates, and free weights all go to
+    # the few templates with the smallest deviations.
+    "distinct": Schedule(patch_start, (IID_STAGE, replace(FINAL_STAGE, move_weights=False))),
     "paper": Schedule(random_start, (IID_STAGE, SHARED_STAGE, FINAL_STAGE)),
 }

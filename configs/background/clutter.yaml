@@ -1,0 +1,2 @@
+# All patches of randomly rotated photographs.
+name: clutter

@@ -1,0 +1,2 @@
+# A Gaussian random field: noise blurred by background.bandwidth pixels.
+name: grf

@@ -1,0 +1,2 @@
+# Independent pixels.
+name: iid

@@ -1,0 +1,2 @@
+# The smoothest background.fraction of the patches of randomly rotated photographs.
+name: natural

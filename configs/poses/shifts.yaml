@@ -1,0 +1,2 @@
+# Every whole-pixel translation.
+shifts: true

@@ -1,0 +1,27 @@
+# Types and default values are in mlgen/cli/schema.py.
+defaults:
+  - train_schema
+  - command
+  - _self_
+  - model: correlation
+  - poses: none
+  - background: natural
+
+hydra:
+  help:
+    header: |
+      mlgen train: learn a mixture of templates from image patches.
+
+        mlgen train                                  bundled faces, with a held-out test
+        mlgen train data.path=crops data.size=[30,40] model.n_templates=8
+        mlgen train data.path=crops poses=shifts background.path=photos
+        mlgen train -m background=iid,grf,natural    a sweep
+        mlgen train resume=RUN_DIR                   continue a run
+
+      data.path is a folder of images, or a .npy, .npz or .pt stack. data.size resizes the patches
+      to [height,width]; model.size is the templates' size, and follows from them if left out.
+      fit.max_iter counts per stage, and fit.tol=0 runs them all. fit.schedule is distinct or paper.
+
+      Groups (group=option):
+
+      $APP_CONFIG_GROUPS

@@ -1,0 +1,108 @@
+"""The checkpoint format, which docs/checkpoints.md describes."""
+
+import io
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mlgen.errors import InputError, first_line
+from mlgen.files import PathLike, write_atomically
+from mlgen.templates.model import TemplateMixture
+
+FORMAT = "mlgen"
+VERSION = 1
+KINDS = {"template_mixture": TemplateMixture}
+
+
+def save(model: TemplateMixture, path: PathLike) -> None:
+    """Put the model's templates back on the sphere, and write it to ``path`` atomically."""
+    write(describe(model), path)
+
+
+def load(path: PathLike) -> TemplateMixture:
+    """The model in a checkpoint file or a run's folder, on the CPU. No code in it is run."""
+    path = Path(path).expanduser()
+    path = path / "model.pt" if path.is_dir() else path
+    checkpoint = read(path)
+    if (kind := KINDS.get(checkpoint.get("kind", ""))) is None:
+        raise InputError(f"{path} holds a kind of model that this mlgen lacks; upgrade mlgen")
+    try:
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+            model = kind.from_config(checkpoint["config"])
+        model.to(checkpoint["state_dict"]["templates"].dtype)
+        model.load_state_dict(checkpoint["state_dict"])
+        model.metadata = checkpoint["metadata"]
+        _check_finite(model)
+    except (KeyError, TypeError, RuntimeError, ValueError) as error:
+        raise InputError(
+            f"{path} is damaged ({first_line(error)}); use another copy, or train again"
+        ) from error
+    return model
+
+
+def describe(model: TemplateMixture) -> dict[str, Any]:
+    """A model as the contents of a checkpoint."""
+    kind = next((name for name, kind in KINDS.items() if isinstance(model, kind)), None)
+    if kind is None:
+        raise InputError(f"cannot save a {type(model).__name__}; pass the mlgen model inside it")
+    _check_finite(model)
+    state = model.project_().state_dict()
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "kind": kind,
+        "config": model.get_config(),
+        "state_dict": {name: value.to("cpu", copy=True) for name, value in state.items()},
+        "metadata": model.metadata,
+    }
+
+
+def write(checkpoint: dict[str, Any], path: PathLike) -> None:
+    buffer = io.BytesIO()
+    torch.save(checkpoint, buffer)
+    try:
+        torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
+    except pickle.UnpicklingError:
+        raise InputError(
+            "model.metadata holds objects that could not be loaded safely; use only Python's own "
+            "numbers, strings, lists and dicts, and tensors"
+        ) from None
+    write_atomically(path, buffer.getvalue())
+
+
+def read(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise InputError(f"{path} does not exist; name a checkpoint that mlgen wrote")
+    with path.open("rb") as file:
+        try:
+            # torch does not check the archive's checksums, so a flipped bit would load.
+            if zipfile.ZipFile(file).testzip() is not None:
+                raise zipfile.BadZipFile
+            file.seek(0)
+            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # each kind of damage raises its own
+            raise InputError(
+                f"{path} is truncated, damaged or not an mlgen checkpoint; "
+                "copy it again, or train again"
+            ) from error
+    if not (
+        isinstance(checkpoint, dict)
+        and checkpoint.get("format") == FORMAT
+        and isinstance(checkpoint.get("version"), int)
+    ):
+        raise InputError(f"{path} is not an mlgen checkpoint; name the model.pt of a run")
+    if checkpoint["version"] > VERSION:
+        raise InputError(
+            f"{path} has format version {checkpoint['version']}, newer than this mlgen's "
+            f"{VERSION}; upgrade mlgen"
+        )
+    return checkpoint
+
+
+def _check_finite(model: TemplateMixture) -> None:
+    for name, value in model.state_dict().items():
+        if not value.isfinite().all():
+            raise InputError(f"model.{name} holds NaN or infinity, so the model cannot be saved")

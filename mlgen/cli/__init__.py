@@ -1,0 +1,1 @@
+"""The command line: Hydra entry points that turn a config into objects."""

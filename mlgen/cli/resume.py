@@ -1,0 +1,34 @@
+"""Continuing a run with the settings that it was started with."""
+
+from mlgen.cli.settings import Settings
+from mlgen.errors import InputError
+
+# These may differ on resuming. Data may move, as its content is checked.
+CHANGEABLE = (
+    "resume",
+    "device",
+    "data.path",
+    "background.path",
+    "fit.max_iter",
+    "fit.tol",
+    "fit.n_init",
+    "fit.chunk_size",
+    "fit.save_seconds",
+)
+
+
+def resumed_settings(saved: Settings, given: Settings, typed_keys: set[str]) -> Settings:
+    """The saved settings, with the changes that the user asked for."""
+    asked = {
+        key: value
+        for key, value in given.items()
+        if key in typed_keys or key.partition(".")[0] in typed_keys or key == "resume"
+    }
+    for key, value in asked.items():
+        if key not in CHANGEABLE and saved.get(key, value) != value:
+            raise InputError(
+                f"{key}={value}, but the run to resume has {key}={saved[key]}; "
+                "leave it out, or start a new run"
+            )
+    # A run may be resumed on a machine that lacks its device.
+    return given | saved | {"device": given["device"]} | asked

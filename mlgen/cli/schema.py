@@ -1,0 +1,80 @@
+"""Every setting, with its type and default. docs/commands.md explains them."""
+
+from dataclasses import dataclass, field
+
+from hydra.core.config_store import ConfigStore
+
+from mlgen.templates.backgrounds import GRF, Natural
+from mlgen.templates.em import FitOptions
+
+# The settings that name files. They are taken as typed, and saved as absolute paths.
+PATH_KEYS = ("data.path", "background.path", "checkpoint", "resume")
+
+
+@dataclass
+class DataConfig:
+    path: str | None = None
+    key: str | None = None
+    size: list[int] | None = None
+
+
+@dataclass
+class ModelConfig:
+    name: str = "correlation"
+    n_templates: int = 8
+    size: list[int] | None = None
+
+
+@dataclass
+class PosesConfig:
+    scales: list[float] = field(default_factory=lambda: [1.0])
+    rotations: list[float] = field(default_factory=lambda: [0.0])
+    shifts: bool = False
+    overhang: int = 0
+
+
+@dataclass
+class BackgroundConfig:
+    """One schema for all backgrounds, so that a sweep over them can share ``path``."""
+
+    name: str = Natural.name
+    path: str | None = None
+    fraction: float = Natural.fraction
+    eta: float | None = Natural.eta
+    bandwidth: float = GRF.bandwidth
+
+
+@dataclass
+class FitConfig:
+    schedule: str = FitOptions.schedule
+    max_iter: int = FitOptions.max_iter
+    tol: float = FitOptions.tol
+    n_init: int = FitOptions.n_init
+    chunk_size: int | None = FitOptions.chunk_size
+    save_seconds: float = 10.0
+
+
+@dataclass
+class TrainConfig:
+    data: DataConfig = field(default_factory=DataConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    poses: PosesConfig = field(default_factory=PosesConfig)
+    background: BackgroundConfig = field(default_factory=BackgroundConfig)
+    fit: FitConfig = field(default_factory=FitConfig)
+    seed: int = 0
+    device: str = "auto"
+    resume: str | None = None
+
+
+@dataclass
+class ScoreConfig:
+    checkpoint: str | None = None
+    data: DataConfig = field(default_factory=DataConfig)
+    device: str = "auto"
+    chunk_size: int | None = None
+
+
+def register_schemas() -> None:
+    store = ConfigStore.instance()
+    store.store("train_schema", TrainConfig)
+    store.store("score_schema", ScoreConfig)

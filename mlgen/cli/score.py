@@ -1,0 +1,36 @@
+"""``mlgen score``"""
+
+from dataclasses import replace
+
+from omegaconf import DictConfig
+
+from mlgen.checkpoints import load
+from mlgen.cli.build import build_files
+from mlgen.cli.output import claim, output_folder, refuse_to_overwrite
+from mlgen.cli.schema import ScoreConfig
+from mlgen.cli.settings import read_settings, to_config, to_object, typed_keys
+from mlgen.devices import resolve_device
+from mlgen.errors import InputError
+from mlgen.reporting.tables import write_scores
+
+SCORES = "scores.csv"
+
+
+def run(hydra_config: DictConfig) -> None:
+    settings, folder = read_settings(hydra_config), output_folder()
+    config = to_object(settings, ScoreConfig)
+    refuse_to_overwrite(folder, [SCORES])
+    device = resolve_device(config.device)
+    if config.checkpoint is None:
+        raise InputError("checkpoint is not set; name the model.pt of a training run")
+    model = load(config.checkpoint).to(device)
+
+    data = config.data
+    if data.size is None and "data.size" not in typed_keys():
+        data = replace(data, size=model.metadata.get("data_size"))
+    files = build_files(data)
+    matches = model.match(files, config.chunk_size)
+    with claim(folder, [SCORES], to_config(settings, ScoreConfig)):
+        write_scores(folder / SCORES, files, matches)
+    print(f"Scored {len(files)} patches; the median log ratio is {matches.log_ratio.median():.2f}.")
+    print(f"Results: {folder / SCORES}")

@@ -1,0 +1,1 @@
+"""Reading images and stacks, and the named data sets."""

@@ -1,0 +1,80 @@
+"""Patches saved as .npy, .npz or .pt."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from mlgen.data.images import to_grey
+from mlgen.errors import InputError
+
+SUFFIXES = frozenset({".npy", ".npz", ".pt", ".pth"})
+CHANNELS = (1, 3, 4)
+
+
+def read_stack(path: Path, key: str | None = None) -> list[np.ndarray]:
+    """Grey (n, H, W) arrays: one for a stack, and one for each patch of a saved list."""
+    try:
+        content = _choose(_load(path), key)
+        if isinstance(content, list | tuple):
+            return [_grey(_array(patch)[None]) for patch in content]
+        return [_grey(_array(content))]
+    except InputError as error:
+        raise InputError(f"{path} {error}") from None
+    except Exception as error:  # each kind of damage raises its own
+        raise InputError(
+            f"{path} is truncated, damaged or holds pickled objects; save plain arrays or "
+            "tensors to it again"
+        ) from error
+
+
+def _load(path: Path) -> Any:
+    if path.suffix.lower() in (".npy", ".npz"):
+        return np.load(path, mmap_mode="r")
+    return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def _choose(content: Any, key: str | None) -> Any:
+    """Find the patches in an archive, a dict or an ``(images, labels)`` pair."""
+    if not isinstance(content, Mapping):
+        if key is not None:
+            raise InputError("holds no named arrays; leave data.key out")
+        is_pair = isinstance(content, list | tuple) and len(content) == 2
+        return content[0] if is_pair and np.ndim(content[0]) > np.ndim(content[1]) + 1 else content
+    stacks = [key] if key is not None else [n for n, value in content.items() if _is_stack(value)]
+    if len(stacks) != 1 or stacks[0] not in content:
+        names = ", ".join(map(str, content)) or "nothing"
+        raise InputError(f"holds {names}; name one stack of patches in it with data.key")
+    return content[stacks[0]]
+
+
+def _is_stack(value: Any) -> bool:
+    if isinstance(value, list) and value:
+        return getattr(value[0], "ndim", 0) >= 2
+    return getattr(value, "ndim", 0) >= 3
+
+
+def _array(value: Any) -> np.ndarray:
+    if isinstance(value, torch.Tensor):
+        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    array = np.asarray(value)
+    if array.dtype.kind not in "buif" or array.dtype.itemsize > 8:
+        raise InputError(f"holds {array.dtype} values; save real numbers of up to 64 bits")
+    return array
+
+
+def _grey(stack: np.ndarray) -> np.ndarray:
+    shape = stack.shape
+    advice = "save it as (N, H, W), (N, C, H, W) or (N, H, W, C), with 1, 3 or 4 channels"
+    if stack.ndim == 3 and shape[2] in (3, 4) and shape[1] > 4 * shape[2]:
+        raise InputError(f"has shape {shape}, which may be one colour image; {advice}")
+    if stack.ndim == 3:
+        return stack
+    axes = [axis for axis in (1, 3) if stack.ndim == 4 and shape[axis] in CHANNELS]
+    axes = [axis for axis in axes if shape[axis] == 1][:1] or axes
+    if len(axes) != 1:
+        cause = "either end of which could be the channels" if axes else "not a stack of images"
+        raise InputError(f"has shape {shape}, {cause}; {advice}")
+    return to_grey(np.moveaxis(stack, axes[0], -1))

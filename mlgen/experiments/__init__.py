@@ -1,0 +1,1 @@
+"""Training runs, and the studies that are built on them."""

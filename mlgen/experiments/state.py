@@ -1,0 +1,34 @@
+"""state.pt: a checkpoint of the model so far, with what it takes to continue its run."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mlgen import checkpoints
+from mlgen.errors import InputError
+from mlgen.templates.em import EM
+from mlgen.templates.history import StageResult
+
+STATE = "state.pt"
+
+
+@dataclass(frozen=True)
+class RunState:
+    settings: dict[str, Any]  # by dotted key
+    fingerprints: dict[str, str]  # of the input, by the key that names it
+    history: list[StageResult] = field(default_factory=list)
+
+    def save(self, em: EM, folder: Path) -> None:
+        training = vars(self) | {"history": [result.as_dict() for result in em.history]}
+        checkpoint = checkpoints.describe(em.snapshot()) | {"training": training}
+        checkpoints.write(checkpoint, folder / STATE)
+
+    @classmethod
+    def load(cls, folder: Path) -> "RunState":
+        if not (folder / STATE).is_file():
+            raise InputError(f"resume={folder} has no {STATE}; name the folder of a training run")
+        training = checkpoints.read(folder / STATE).get("training")
+        if training is None:
+            raise InputError(f"{folder / STATE} holds a model but no run; start a new run")
+        history = [StageResult.from_dict(result) for result in training["history"]]
+        return cls(training["settings"], training["fingerprints"], history)

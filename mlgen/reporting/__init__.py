@@ -1,0 +1,1 @@
+"""TensorBoard, figures, tables and progress bars."""

@@ -1,0 +1,91 @@
+"""A run's TensorBoard events."""
+
+import json
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+from torch import Tensor
+from torch.utils.tensorboard import SummaryWriter
+
+from mlgen.reporting.figures import densities_figure, image_grid, pose_priors_figure
+from mlgen.templates.em import EM, Iteration
+
+EVENT_FILES = "events.out.tfevents.*"
+MAX_CURVES = 32  # templates that get curves of their own
+
+
+class Board:
+    """Writes into ``folder``. Events that an earlier attempt wrote after ``step`` are dropped."""
+
+    def __init__(self, folder: Path, step: int = 0) -> None:
+        self.writer = SummaryWriter(str(folder), purge_step=step + 1 if step else None)
+        self.step = step
+
+    def record(self, iteration: Iteration, em: EM) -> None:
+        self.step, result = iteration.step, iteration.result
+        parameters, poses = result.parameters, em.model.poses
+        stage = result.stage + (f"_round_{result.round}" if result.round else "")
+        restart = f"restart_{result.restart}/" if result.restart else ""
+        scalars = {f"log_ratio/{restart}{stage}": result.log_ratios[-1]}
+        for name in ("weights", "rates", "sigmas"):
+            values = getattr(parameters, name)[:MAX_CURVES].tolist()
+            scalars |= {f"{name}/{m:02d}": value for m, value in enumerate(values)}
+        for name, grid, priors in (
+            ("scale", poses.scales, parameters.scale_priors),
+            ("rotation", poses.rotations, parameters.rotation_priors),
+        ):
+            overall = zip(grid[:MAX_CURVES], (parameters.weights @ priors).tolist(), strict=False)
+            scalars |= {f"pose_priors/{name}_{value:g}": prior for value, prior in overall}
+        self.scalars(scalars)
+
+        count = len(result.log_ratios)
+        if count <= 10 or count % 10 == 0 or iteration.ends_stage:
+            self.picture("templates", image_grid(parameters.templates))
+
+    def record_fit(self, em: EM) -> None:
+        """Draw the finished model."""
+        model = em.model
+        parameters = model.get_parameters().map(lambda value: value.detach().cpu())
+        figure = densities_figure(parameters, em.matches(), em.background_sample)
+        self.picture("final/templates", image_grid(parameters.templates))
+        self.picture("final/correlations", figure)
+        if len(model.poses.warps) > 1:
+            self.picture("final/pose_priors", pose_priors_figure(parameters, model.poses))
+
+    def scalars(self, values: dict[str, float]) -> None:
+        for tag, value in values.items():
+            self.writer.add_scalar(tag, value, self.step)
+
+    def picture(self, tag: str, picture: Tensor | Figure) -> None:
+        if isinstance(picture, Figure):
+            self.writer.add_figure(tag, picture, self.step, close=False)
+        else:
+            self.writer.add_image(tag, picture, self.step, dataformats="HW")
+
+    def text(self, tag: str, text: str) -> None:
+        # TensorBoard renders Markdown; an indented block shows every character as it is.
+        block = textwrap.indent("\n".join(text.splitlines()), "    ")
+        self.writer.add_text(tag, _encodable(block), self.step)
+
+    def hyperparameters(self, settings: dict[str, Any], metrics: dict[str, float]) -> None:
+        plain = {
+            key: value if isinstance(value, int | float) else _encodable(_as_text(value))
+            for key, value in settings.items()
+        }
+        self.writer.add_hparams(plain, metrics, run_name=".", global_step=self.step)
+
+    def flush(self) -> None:
+        self.writer.flush()
+
+    def close(self) -> None:
+        self.writer.close()
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()

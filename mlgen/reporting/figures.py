@@ -1,0 +1,99 @@
+"""Pictures of a mixture. None of them touches pyplot's global state."""
+
+import io
+import math
+from pathlib import Path
+
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from PIL import Image
+from torch import Tensor
+from torchvision.utils import make_grid
+
+from mlgen.files import write_atomically
+from mlgen.templates.backgrounds import BackgroundSample
+from mlgen.templates.density import background_log_density, feature_log_density
+from mlgen.templates.inference import Matches
+from mlgen.templates.parameters import Parameters
+from mlgen.templates.poses import Poses
+from mlgen.templates.sphere import correlations
+
+TILE_PIXELS = 96
+MAX_GRID_PIXELS = 2048
+MAX_PANELS = 16
+
+
+def image_grid(images: Tensor, columns: int = 8) -> Tensor:
+    """(H, W) in [0, 1]: (n, C, h, w) images, enlarged, and each stretched from black to white."""
+    images = images.detach().cpu().float().mean(1, keepdim=True)
+    columns = max(columns, math.ceil(len(images) ** 0.5))
+    low, high = images.amin((2, 3), keepdim=True), images.amax((2, 3), keepdim=True)
+    images = ((images - low) / (high - low)).nan_to_num(0.5)
+    zoom = max(1, min(TILE_PIXELS, MAX_GRID_PIXELS // columns) // max(images.shape[2:]))
+    images = images.repeat_interleave(zoom, 2).repeat_interleave(zoom, 3)
+    return make_grid(images, nrow=columns, padding=4, pad_value=1)[0]
+
+
+def save_picture(picture: Tensor | Figure, path: Path) -> None:
+    buffer = io.BytesIO()
+    if isinstance(picture, Figure):
+        picture.savefig(buffer, format="png", dpi=100)
+    else:
+        Image.fromarray((255 * picture).round().byte().numpy()).save(buffer, "png")
+    write_atomically(path, buffer.getvalue())
+
+
+def panels(count: int, columns: int, size: tuple[float, float]) -> tuple[Figure, list[Axes]]:
+    """A figure with ``count`` axes, each ``size`` (width, height) in inches."""
+    columns = min(columns, count)
+    rows = math.ceil(count / columns)
+    figure = Figure((columns * size[0], rows * size[1]), layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+
+
+def densities_figure(
+    parameters: Parameters, matches: Matches, background: BackgroundSample
+) -> Figure:
+    """For the heaviest templates, measured correlations beside the densities fitted to them."""
+    shown = parameters.weights.argsort(descending=True, stable=True)[:MAX_PANELS].sort().values
+    figure, axes = panels(len(shown), 4, (3.0, 2.2))
+    on_background = correlations(parameters.templates[shown], background.patches)
+    s, bins = torch.linspace(-1, 1, 401), np.linspace(-1, 1, 41).tolist()
+    for axis, m, measured in zip(axes, shown.tolist(), on_background, strict=True):
+        won = matches.correlation[matches.template == m].cpu().clamp(-1, 1)
+        axis.hist(measured.numpy(), bins, density=True, color="0.75", label="background patches")
+        if len(won):
+            axis.hist(won.numpy(), bins, density=True, color="C1", alpha=0.5, label="its patches")
+        null = background_log_density(s, parameters.sigmas[m]).exp()
+        feature = feature_log_density(s, parameters.rates[m]).exp()
+        axis.plot(s.numpy(), null.numpy(), "k", label="background density")
+        axis.plot(s.numpy(), feature.numpy(), "C3", label="feature density")
+        axis.set_title(f"template {m}: best for {len(won)}", fontsize=10)
+    labelled = {
+        label: handle
+        for axis in axes
+        for handle, label in zip(*axis.get_legend_handles_labels(), strict=True)
+    }
+    figure.legend(labelled.values(), labelled, loc="outside upper center", ncols=min(4, len(axes)))
+    figure.supxlabel("correlation", fontsize=10)
+    return figure
+
+
+def pose_priors_figure(parameters: Parameters, poses: Poses) -> Figure:
+    figure, axes = panels(2, 2, (3.6, 3.6))
+    for axis, name, values, priors in zip(
+        axes,
+        ("scale", "rotation (degrees)"),
+        (poses.scales, poses.rotations),
+        (parameters.scale_priors, parameters.rotation_priors),
+        strict=True,
+    ):
+        image = axis.imshow(priors.numpy(), vmin=0, vmax=1, aspect="auto", interpolation="none")
+        ticks = range(0, len(values), math.ceil(len(values) / 7))
+        axis.set_xticks(ticks, [f"{values[tick]:g}" for tick in ticks])
+        axis.set_yticks(range(0, len(priors), math.ceil(len(priors) / 16)))
+        axis.set(xlabel=name, ylabel="template")
+    figure.colorbar(image, ax=axes, label="prior")
+    return figure
