@@ -33,7 +33,7 @@ def full_precision(device: torch.device) -> Iterator[None]:
 
     At 1,200 pixels, an error of 0.001 in a correlation moves the log ratio by about 1.
     """
-    backends = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)
+    backends = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
     per_backend = [backend.fp32_precision for backend in backends]
     try:
         overall = torch.get_float32_matmul_precision()

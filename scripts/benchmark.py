@@ -61,7 +61,11 @@ def products(n_windows: int, n_filters: int, length: int, device: torch.device) 
 
 
 def opencv_loop(model: mlgen.TemplateMixture, patches: list[np.ndarray]) -> Job:
-    """The correlations alone: no posterior, no update, and no place that overhangs."""
+    """The correlations alone, at the same places: no posterior and no update.
+
+    OpenCV cannot overhang, so its patches are padded, before the clock starts.
+    """
+    patches = [np.pad(patch, model.poses.overhang, mode="edge") for patch in patches]
     filters = []
     for canvases, support in zip(
         model.warps(model.templates.detach()), model.warps.support, strict=True

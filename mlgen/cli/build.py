@@ -26,8 +26,8 @@ def build_model(config: TrainConfig, patches: Patches) -> TemplateMixture:
     if config.model.name != "correlation":
         raise InputError(f"model.name={config.model.name}: choose a model with model=")
     poses = Poses(**vars(config.poses))
-    size = config.model.size
-    size = default_template_size(patches.smallest, poses) if size is None else list(size)
+    given = config.model.size
+    size = default_template_size(patches.smallest, poses) if given is None else given
     model = TemplateMixture(config.model.n_templates, size, poses)
     model.metadata["data_size"] = config.data.size
     return model

@@ -84,7 +84,7 @@ def _run(command: str, arguments: list[str]) -> None:
 def _message(error: BaseException, command: str) -> str:
     if isinstance(error, InputError):
         text = str(error)
-    elif isinstance(error, OSError):
+    elif isinstance(error, OSError) and not isinstance(error, HydraException):
         text = f"{error}; check the path, its permissions and the free space"
     elif isinstance(error, OutOfMemoryError):
         text = "the GPU ran out of memory; use fewer patches, a chunk_size, or device=cpu"

@@ -81,7 +81,7 @@ def _decode_deep_tiff(file: BinaryIO, max_pixels: int) -> np.ndarray | None:
 
     with tifffile.TiffFile(file) as tiff:
         page = tiff.pages.first
-        frames = sum(not other.keyframe.is_reduced for other in tiff.pages)
+        frames = sum(not other.aspage().is_reduced for other in tiff.pages)
         _check_header(page.imagelength, page.imagewidth, frames, max_pixels)
         if page.dtype in (np.uint8, np.bool_) and page.samplesperpixel <= 4:
             return None

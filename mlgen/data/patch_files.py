@@ -106,7 +106,7 @@ def fingerprint(patches: Patches) -> str:
     """A digest of the pixels and their order, to tell whether data has changed."""
     digest = hashlib.sha256()
     for group in patches.groups:
-        digest.update(np.array([*group.size, *group.indices]))
+        digest.update(np.array([*group.size, *group.indices]).tobytes())
         for batch in group.pixels.split(4096):
             digest.update(batch.double().contiguous().numpy())
     return digest.hexdigest()

@@ -2,15 +2,19 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from mlgen.errors import InputError
-from mlgen.templates.photographs import PhotoWindows, bundled_photographs, rotated_windows
+from mlgen.templates.photographs import (
+    Photographs,
+    PhotoWindows,
+    bundled_photographs,
+    rotated_windows,
+)
 from mlgen.templates.sphere import standardize
 
 Shape = tuple[int, int, int]
@@ -73,7 +77,7 @@ class GRF(Background):
 
 @dataclass(frozen=True)
 class _Photographic(Background):
-    photographs: Sequence[Any] | None = field(default=None, repr=False)
+    photographs: Photographs | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if self.photographs is not None and (

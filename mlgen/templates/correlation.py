@@ -1,6 +1,7 @@
 """Correlations of warped templates with patches, over the pixels that they share."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from mlgen.templates.sphere import inverse_norm
 
 # A unit-norm template with less energy than this in an overlap is flat there.
 FLAT_TEMPLATE_ENERGY = 1e-10
+KEPT_MOMENTS = 2**26
 
 
 @dataclass(frozen=True)
@@ -51,13 +53,16 @@ class Windows:
         """Spread (V, M, J) values over the windows that have each overlap."""
         return _look_up(table, self.overlaps)
 
-    def sum_by_overlap(self, values: Tensor, n_overlaps: int) -> Tensor:
+    def sum_by_overlap(self, values: Tensor, chunk: Chunk, n_overlaps: int) -> Tensor:
         """Add up (V, M, Y, X, n) values over the windows that have each overlap: (V, M, J)."""
         if n_overlaps == 1:
             return values.flatten(2).sum(2, keepdim=True).double()
+        # Patches of one size share their overlaps, so a product does most of the adding.
         # In float64, the order of a GPU's atomic additions does not reach the float32 model.
-        values = values.sum_to_size(*values.shape[:2], *self.overlaps.shape[2:]).flatten(2).double()
-        index = self.overlaps.flatten(2).expand_as(values)
+        by_size = chunk.size_members @ values.flatten(0, 3).T
+        values = by_size.view(-1, *values.shape[:4]).movedim(0, 2).flatten(2).double()
+        index = self.overlaps.index_select(4, chunk.size_examples).movedim(4, 2)
+        index = index.flatten(2).expand_as(values)
         return values.new_zeros(*values.shape[:2], n_overlaps).scatter_add_(2, index, values)
 
 
@@ -86,11 +91,24 @@ def cut_windows(chunk: Chunk, layout: Layout) -> Windows:
     overlaps = (overlaps + chunk.column_trims.clamp(min=0))[:, None]
     counts = _look_up(layout.overlap_counts.to(pixels.dtype), overlaps)
 
+    if chunk.moments is not None:
+        return Windows(pixels, allowed, overlaps, counts, *chunk.moments)
     support = layout.warps.support.flatten(1).repeat(1, layout.channels).to(pixels.dtype)
     shape = (len(support), 1, *chunk.anchors.shape)
     sums = (support @ pixels).view(shape)
     energy = (support @ pixels.square()).view(shape) - sums.square() / counts
     return Windows(pixels, allowed, overlaps, counts, sums, inverse_norm(energy) * allowed)
+
+
+def with_moments(chunks: Iterable[Chunk], layout: Layout) -> Iterator[Chunk]:
+    """Keep the windows' moments, which no iteration changes, while they fit a fixed budget."""
+    room = KEPT_MOMENTS
+    for chunk in chunks:
+        room -= 2 * len(layout.warps.boxes) * chunk.anchors.numel()
+        if room >= 0:
+            windows = cut_windows(chunk, layout)
+            chunk = replace(chunk, moments=(windows.sums, windows.inverse_norms))
+        yield chunk
 
 
 def correlate(posed: PosedTemplates, windows: Windows) -> tuple[Tensor, Tensor]:

@@ -66,11 +66,11 @@ def _statistics(coefficients: Coefficients, chunk: Chunk, layout: Layout) -> Sta
 
     n_overlaps = layout.overlap_counts.shape[2]
     spare = responsibilities
-    alignment = windows.sum_by_overlap(correlations.mul_(slopes), n_overlaps)
-    mass = windows.sum_by_overlap(torch.abs(slopes, out=spare), n_overlaps)
+    alignment = windows.sum_by_overlap(correlations.mul_(slopes), chunk, n_overlaps)
+    mass = windows.sum_by_overlap(torch.abs(slopes, out=spare), chunk, n_overlaps)
     slopes *= terms.factors
     torch.mul(slopes, windows.sums / windows.counts, out=spare)
-    pull = slopes.flatten(2).flatten(0, 1) @ windows.pixels.T
+    pull = (windows.pixels @ slopes.flatten(2).flatten(0, 1).T).T
 
     return Statistics(
         log_ratio=(best[0, 0].double() + totals.log()).sum(),
@@ -78,7 +78,7 @@ def _statistics(coefficients: Coefficients, chunk: Chunk, layout: Layout) -> Sta
         unfit_counts=unfit_counts.double(),
         correlations=correlation_sums.double(),
         pull=pull.unflatten(0, counts.shape).double(),
-        pull_means=windows.sum_by_overlap(spare, n_overlaps),
+        pull_means=windows.sum_by_overlap(spare, chunk, n_overlaps),
         alignment=alignment,
         mass=mass,
     )

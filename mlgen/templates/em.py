@@ -13,6 +13,7 @@ from mlgen.devices import full_precision, resolve_device
 from mlgen.errors import InputError
 from mlgen.patches import Patches, PatchesLike, as_patches
 from mlgen.templates.backgrounds import IID, Background, Natural
+from mlgen.templates.correlation import with_moments
 from mlgen.templates.e_step import e_step
 from mlgen.templates.history import StageResult
 from mlgen.templates.inference import Matches, best_matches
@@ -106,7 +107,7 @@ class EM:
             self.layout = Layout(
                 self.patches, model.warps, count, channels, device, dtype, chunk_size
             )
-            self.chunks = list(self.layout.chunks())
+            self.chunks = list(with_moments(self.layout.chunks(), self.layout))
             draws = min(BACKGROUND_PATCHES, BACKGROUND_NUMBERS // (channels * height * width))
             self.background_sample = self.background.sample(
                 draws, (channels, height, width), self._generator(0)

@@ -25,4 +25,5 @@ class StageResult:
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "StageResult":
-        return cls(**saved | {"parameters": Parameters(**saved["parameters"])})
+        fields: dict[str, Any] = saved | {"parameters": Parameters(**saved["parameters"])}
+        return cls(**fields)

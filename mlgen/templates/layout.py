@@ -88,10 +88,13 @@ class Chunk:
     pixels: Tensor  # (C, Y + canvas - 1, X + canvas - 1, n), zero outside each patch
     inside: Tensor  # the same without C: 1 inside each patch
     sizes: Tensor  # (2, n) heights and widths
+    size_members: Tensor  # (S, n) which of the chunk's S distinct sizes each patch has
+    size_examples: Tensor  # (S,) a patch of each size
     anchors: Tensor  # (Y, X, n) the pixel nearest each window's centre
     row_trims: Tensor  # (V, Y, 1, n), from Axis.trim_at
     column_trims: Tensor  # (V, 1, X, n)
     fits: Tensor | None  # (V, n) whether a warp has any place in a patch; None if all have
+    moments: tuple[Tensor, Tensor] | None = None  # the windows' sums and inverse norms, if kept
 
 
 class Layout:
@@ -148,7 +151,7 @@ class Layout:
         """(V,) whether each warp has a place in a patch of this size."""
         down = self.rows.trim_at(np.array(size[:1])) >= 0
         across = self.columns.trim_at(np.array(size[1:])) >= 0
-        return down.any((1, 2)) & across.any((1, 2))
+        return np.logical_and(down.any((1, 2)), across.any((1, 2)))
 
     def n_places(self, size: Size) -> Size:
         return self.rows.n_places(size[0]), self.columns.n_places(size[1])
@@ -179,10 +182,11 @@ class Layout:
 
     def _chunk(self, pieces: list[Tensor]) -> Chunk:
         sizes = np.repeat([piece.shape[2:] for piece in pieces], list(map(len, pieces)), axis=0)
-        uniform = (sizes == sizes[0]).all()
+        _, examples, members = np.unique(sizes, axis=0, return_index=True, return_inverse=True)
+        uniform = len(examples) == 1
         heights, widths = (sizes[:1] if uniform else sizes).T
         row_trims, column_trims = self.rows.trim_at(heights), self.columns.trim_at(widths)
-        fits = (row_trims >= 0).any(1) & (column_trims >= 0).any(1)
+        fits = np.logical_and((row_trims >= 0).any(1), (column_trims >= 0).any(1))
         places = (row_trims.shape[1], column_trims.shape[1])
 
         pixels, inside, anchors = [], [], []
@@ -205,6 +209,8 @@ class Layout:
             pixels=patches_last(pixels),
             inside=patches_last(inside),
             sizes=self._tensor(np.stack([heights, widths]), self.dtype),
+            size_members=self._tensor(np.eye(len(examples))[:, members.ravel()], self.dtype),
+            size_examples=self._tensor(examples, torch.long),
             anchors=patches_last(anchors),
             row_trims=self._tensor(row_trims[:, :, None], torch.long),
             column_trims=self._tensor(column_trims[:, None], torch.long),

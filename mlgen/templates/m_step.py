@@ -68,7 +68,7 @@ def step_templates(templates: Tensor, statistics: Statistics, layout: Layout) ->
     old = pose_templates(templates, layout)
     radial = statistics.alignment * old.inverse_norms**2
     posed_gradient = (
-        statistics.pull.view_as(old.canvases) * layout.warps.support[:, None, None]
+        statistics.pull.reshape_as(old.canvases) * layout.warps.support[:, None, None]
         - layout.paint_overlaps(statistics.pull_means - radial * old.means)
         - layout.paint_overlaps(radial) * old.canvases
     )

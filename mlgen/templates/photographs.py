@@ -1,9 +1,8 @@
 """Windows of randomly rotated photographs, with a measure of how smooth each is."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -20,6 +19,13 @@ N_VIEWS = 72
 VIEW_SIDE = 288
 # A window whose deviation is below this share of its photograph's range is flat.
 FLAT_DEVIATION = 1e-6
+
+
+class Photographs(Protocol):
+    """Grey (H, W) images: a list, a stack or a dataset."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> Any: ...
 
 
 def bundled_photographs() -> list[Tensor]:
@@ -43,7 +49,7 @@ class PhotoWindows:
 
 
 def rotated_windows(
-    photographs: Sequence[Any], size: Size, generator: torch.Generator
+    photographs: Photographs, size: Size, generator: torch.Generator
 ) -> PhotoWindows:
     if not len(photographs):
         raise InputError("there are no background photographs; set background.path to some")

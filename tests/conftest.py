@@ -1,0 +1,60 @@
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from skimage import data
+
+from mlgen.cli.main import main
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def faces():
+    """100 real faces of 25x25, in 8 bits."""
+    return (255 * data.lfw_subset()[:100]).round().astype(np.uint8)
+
+
+@pytest.fixture
+def face_folder(tmp_path, faces):
+    folder = tmp_path / "faces"
+    folder.mkdir()
+    for index, face in enumerate(faces[:20]):
+        Image.fromarray(face).save(folder / f"{index:02d}.png")
+    return folder
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Run ``mlgen ARGUMENTS`` in this process, in ``tmp_path``; returns what it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("HYDRA_FULL_ERROR", raising=False)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["mlgen", *map(str, arguments)])
+        main()
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def refusal(command):
+    """Run a command that must fail; returns its one line."""
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            command(*arguments)
+        message = stop.value.code
+        assert isinstance(message, str)  # Python prints it, and exits with 1
+        assert "\n" not in message
+        return message
+
+    return run

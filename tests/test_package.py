@@ -1,0 +1,66 @@
+import ast
+import json
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+# Imports point down this list.
+LAYERS = [
+    {"cli", "__main__"},
+    {"experiments", "reporting"},
+    {"__init__", "backgrounds"},
+    {"data", "checkpoints"},
+    {"templates"},
+    {"devices", "errors", "files", "patches"},
+]
+
+
+def layer(name):
+    return next(index for index, names in enumerate(LAYERS) if name in names)
+
+
+def test_imports_point_one_way():
+    for path in (ROOT / "mlgen").rglob("*.py"):
+        own = layer(path.relative_to(ROOT / "mlgen").parts[0].removesuffix(".py"))
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                package, *rest = (getattr(node, "module", None) or node.names[0].name).split(".")
+                assert package not in ("hydra", "omegaconf") or own == 0, path
+                if package == "mlgen":
+                    assert layer(rest[0] if rest else node.names[0].name) >= own, path
+
+
+def test_importing_mlgen_is_light():
+    heavy = {"hydra", "tensorboard", "matplotlib", "sklearn"}
+    code = f"import sys, mlgen; sys.exit(sorted({heavy} & set(sys.modules)) or 0)"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
+
+
+def test_the_wheel_trains_outside_the_checkout(tmp_path):
+    pytest.importorskip("hatchling")
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    subprocess.run(build, check=True, cwd=ROOT)
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
+    code = "from mlgen.cli import main; print(main.config_folder()); main.main()"
+    path = os.pathsep.join([str(tmp_path / "site"), *sys.path])
+    printed = subprocess.check_output(
+        [sys.executable, "-c", code, "train", "background=iid", "hydra.run.dir=run"],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": path},
+        text=True,
+    )
+    assert printed.startswith(str(tmp_path / "site" / "mlgen" / "configs"))
+    assert (tmp_path / "run" / "model.pt").exists()
+
+
+def test_the_benchmark_runs(tmp_path):
+    pytest.importorskip("cv2")
+    options = ["--patches", "16", "--repeats", "1", "--json", tmp_path / "times.json"]
+    subprocess.run([sys.executable, ROOT / "scripts" / "benchmark.py", *options], check=True)
+    times = json.loads((tmp_path / "times.json").read_text())["seconds"]
+    assert {"iteration", "products", "opencv"} < set(times)
