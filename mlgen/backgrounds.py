@@ -1,5 +1,13 @@
 """The background models, under their public names."""
 
-from mlgen.templates.backgrounds import GRF, IID, Background, BackgroundSample, Clutter, Natural
+from mlgen.templates.backgrounds import (
+    GRF,
+    IID,
+    Background,
+    BackgroundSample,
+    Clutter,
+    Natural,
+    Recorded,
+)
 
-__all__ = ["GRF", "IID", "Background", "BackgroundSample", "Clutter", "Natural"]
+__all__ = ["GRF", "IID", "Background", "BackgroundSample", "Clutter", "Natural", "Recorded"]

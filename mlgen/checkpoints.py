@@ -10,19 +10,26 @@ import torch
 
 from mlgen.errors import InputError, first_line
 from mlgen.files import PathLike, write_atomically
+from mlgen.templates.backgrounds import GRF, IID, Recorded
+from mlgen.templates.base import TemplateModel
 from mlgen.templates.model import TemplateMixture
+from mlgen.templates.principal import PrincipalTemplates
 
 FORMAT = "mlgen"
 VERSION = 1
-KINDS = {"template_mixture": TemplateMixture}
+KINDS: dict[str, type[TemplateModel]] = {
+    "template_mixture": TemplateMixture,
+    "principal_templates": PrincipalTemplates,
+}
+BACKGROUNDS = {kind.name: kind for kind in (IID, GRF, Recorded)}
 
 
-def save(model: TemplateMixture, path: PathLike) -> None:
+def save(model: TemplateModel, path: PathLike) -> None:
     """Put the model's templates back on the sphere, and write it to ``path`` atomically."""
     write(describe(model), path)
 
 
-def load(path: PathLike) -> TemplateMixture:
+def load(path: PathLike) -> TemplateModel:
     """The model in a checkpoint file or a run's folder, on the CPU. No code in it is run."""
     path = Path(path).expanduser()
     path = path / "model.pt" if path.is_dir() else path
@@ -34,6 +41,8 @@ def load(path: PathLike) -> TemplateMixture:
             model = kind.from_config(checkpoint["config"])
         model.to(checkpoint["state_dict"]["templates"].dtype)
         model.load_state_dict(checkpoint["state_dict"])
+        background = dict(checkpoint["background"])
+        model.background = BACKGROUNDS[background.pop("name")](**background)
         model.metadata = checkpoint["metadata"]
         _check_finite(model)
     except (KeyError, TypeError, RuntimeError, ValueError) as error:
@@ -43,11 +52,13 @@ def load(path: PathLike) -> TemplateMixture:
     return model
 
 
-def describe(model: TemplateMixture) -> dict[str, Any]:
+def describe(model: TemplateModel) -> dict[str, Any]:
     """A model as the contents of a checkpoint."""
     kind = next((name for name, kind in KINDS.items() if isinstance(model, kind)), None)
     if kind is None:
         raise InputError(f"cannot save a {type(model).__name__}; pass the mlgen model inside it")
+    if type(model.background) not in BACKGROUNDS.values():
+        raise InputError("model.background must be IID, GRF or Recorded to be saved; fit sets it")
     _check_finite(model)
     state = model.project_().state_dict()
     return {
@@ -56,6 +67,7 @@ def describe(model: TemplateMixture) -> dict[str, Any]:
         "kind": kind,
         "config": model.get_config(),
         "state_dict": {name: value.to("cpu", copy=True) for name, value in state.items()},
+        "background": {"name": model.background.name, **vars(model.background)},
         "metadata": model.metadata,
     }
 
@@ -102,7 +114,7 @@ def read(path: Path) -> dict[str, Any]:
     return checkpoint
 
 
-def _check_finite(model: TemplateMixture) -> None:
+def _check_finite(model: TemplateModel) -> None:
     for name, value in model.state_dict().items():
         if not value.isfinite().all():
-            raise InputError(f"model.{name} holds NaN or infinity, so the model cannot be saved")
+            raise InputError(f"model.{name} holds NaN or infinity; such a model is of no use")

@@ -76,6 +76,13 @@ class Patches:
         order = np.argsort([index for group in self.groups for index in group.indices])
         return joined[torch.as_tensor(order, device=joined.device)]
 
+    def check_channels(self, group: SizeGroup, channels: int) -> None:
+        if group.pixels.shape[1] != channels:
+            raise InputError(
+                f"{self.describe(group.indices[0])} has shape {tuple(group.pixels.shape[1:])}, but "
+                f"the model takes ({channels}, H, W); make colour grey, and put channels first"
+            )
+
     def check_finite(self) -> None:
         for group in self.groups:
             finite = group.pixels.isfinite().flatten(1).all(1)
@@ -149,11 +156,12 @@ def _items(source: Any) -> Iterable[Any]:
     return source
 
 
-def normalize_range(pixels: Tensor, dtype: torch.dtype) -> Tensor:
+def normalize_range(pixels: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Bring each of (n, C, H, W) patches into [-1, 1], losing no precision that matters.
 
     Correlation ignores offset and gain, but float32 does not. Magnitudes only shrink towards
     zero and the gain is a power of two, so integer-valued pixels stay exact.
+    Returns the patches, and the (n,) gains that they were divided by.
     """
     pixels = pixels.double()
     low = pixels.detach().amin((1, 2, 3), keepdim=True)
@@ -161,7 +169,7 @@ def normalize_range(pixels: Tensor, dtype: torch.dtype) -> Tensor:
     offset = torch.zeros_like(low).clamp(low, high)
     reach = torch.maximum(high - offset, offset - low)
     gain = torch.where(reach == 0, 1, reach).log2().ceil().exp2()
-    return ((pixels - offset) / gain).to(dtype)
+    return ((pixels - offset) / gain).to(dtype), gain.flatten().to(dtype)
 
 
 def resize(pixels: Tensor, size: Size) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import torch
@@ -19,11 +19,16 @@ from mlgen.templates.sphere import standardize
 
 Shape = tuple[int, int, int]
 
+# The most patches, and pixels in all, to measure a background on, and to keep in a checkpoint.
+FITTING_PATCHES, FITTING_NUMBERS = 8192, 2**25
+KEPT_PATCHES, KEPT_NUMBERS = 256, 2**19
+
 
 @dataclass(frozen=True)
 class BackgroundSample:
     patches: Tensor  # (n, C, h, w), standardized
     eta: float | None = None  # the greatest roughness that a smooth background let in
+    variances: Tensor | None = None  # (n,) of photographs' windows, in grey levels
 
     def sigmas(self, templates: Tensor) -> Tensor:
         """(M,) each template's root mean square correlation with these patches."""
@@ -40,6 +45,35 @@ class Background(ABC):
     def sample(self, count: int, shape: Shape, generator: torch.Generator) -> BackgroundSample:
         """Draw up to ``count`` patches of shape (C, h, w), on the CPU."""
 
+    def portable(self, sample: BackgroundSample) -> "Background":
+        """What a checkpoint keeps of this background, so that it can sample on its own."""
+        count = min(KEPT_PATCHES, max(8, KEPT_NUMBERS // sample.patches[0].numel()))
+        return Recorded(sample.patches[:count].to(torch.float16, copy=True))
+
+
+def draw_for_fitting(
+    background: Background, shape: Shape, generator: torch.Generator
+) -> BackgroundSample:
+    count = min(FITTING_PATCHES, max(64, FITTING_NUMBERS // math.prod(shape)))
+    return background.sample(count, shape, generator)
+
+
+@dataclass(frozen=True, eq=False)
+class Recorded(Background):
+    """A fixed set of (n, C, h, w) patches, such as a few of another background's."""
+
+    name = "recorded"
+    patches: Tensor = field(repr=False)
+
+    def sample(self, count: int, shape: Shape, generator: torch.Generator) -> BackgroundSample:
+        if self.patches.shape[1:] != shape:
+            raise InputError(
+                f"the recorded background has shape {tuple(self.patches.shape)}; "
+                f"give it patches of {shape}"
+            )
+        chosen = torch.randperm(len(self.patches), generator=generator)[:count]
+        return BackgroundSample(standardize(self.patches[chosen].cpu().double()).float())
+
 
 @dataclass(frozen=True)
 class IID(Background):
@@ -49,6 +83,9 @@ class IID(Background):
 
     def sample(self, count: int, shape: Shape, generator: torch.Generator) -> BackgroundSample:
         return BackgroundSample(standardize(torch.randn(count, *shape, generator=generator)))
+
+    def portable(self, sample: BackgroundSample) -> Background:
+        return self if type(self) is IID else super().portable(sample)
 
 
 @dataclass(frozen=True)
@@ -61,11 +98,15 @@ class GRF(Background):
     def __post_init__(self) -> None:
         if not 0 < self.bandwidth <= 1000:
             raise InputError(f"background.bandwidth={self.bandwidth}: give 0 < pixels <= 1000")
+        object.__setattr__(self, "bandwidth", float(self.bandwidth))
 
     def sample(self, count: int, shape: Shape, generator: torch.Generator) -> BackgroundSample:
         noise = torch.randn(count, *shape, generator=generator).double()
         field = self._covariance_root(shape[1]) @ noise @ self._covariance_root(shape[2])
         return BackgroundSample(standardize(field).float())
+
+    def portable(self, sample: BackgroundSample) -> Background:
+        return self if type(self) is GRF else super().portable(sample)
 
     def _covariance_root(self, length: int) -> Tensor:
         """Blurred noise has this separable covariance, so no padding or kernel is needed."""
@@ -95,10 +136,14 @@ class _Photographic(Background):
         return rotated_windows(photographs, shape[1:], generator)
 
     @staticmethod
-    def _draw(found: PhotoWindows, among: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    def _draw(
+        found: PhotoWindows, among: Tensor, count: int, generator: torch.Generator
+    ) -> BackgroundSample:
         candidates = among.flatten().nonzero()[:, 0]
         chosen = candidates[torch.randperm(len(candidates), generator=generator)[:count]]
-        return standardize(found.take(chosen))
+        windows = found.take(chosen)
+        variances = windows.flatten(1).var(1, correction=0)
+        return BackgroundSample(standardize(windows), variances=variances)
 
 
 @dataclass(frozen=True)
@@ -113,7 +158,7 @@ class Clutter(_Photographic):
 
     def sample(self, count: int, shape: Shape, generator: torch.Generator) -> BackgroundSample:
         found = self._windows(shape, generator)
-        return BackgroundSample(self._draw(found, found.roughness.isfinite(), count, generator))
+        return self._draw(found, found.roughness.isfinite(), count, generator)
 
 
 @dataclass(frozen=True)
@@ -151,4 +196,4 @@ class Natural(_Photographic):
                     "raise it, or leave it out to take the smoothest background.fraction"
                 )
         smooth = found.roughness.isfinite() & (found.roughness <= eta)
-        return BackgroundSample(self._draw(found, smooth, count, generator), eta)
+        return replace(self._draw(found, smooth, count, generator), eta=eta)

@@ -15,6 +15,7 @@ from mlgen.templates.likelihood import (
     per_patch_maximum,
 )
 from mlgen.templates.parameters import Parameters
+from mlgen.templates.variance import add_component
 
 
 @dataclass(frozen=True)
@@ -33,13 +34,17 @@ class Statistics:
     pull_means: Tensor  # (V, M, J) c * the window's mean / both norms, by overlap
     alignment: Tensor  # (V, M, J) c * s, by overlap
     mass: Tensor  # (V, M, J) |c|, by overlap
+    null_count: Tensor  # () the variance component's responsibility
+    null_variance: Tensor  # () that times the variance
 
     def __add__(self, other: "Statistics") -> "Statistics":
         return Statistics(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
 
 
-def e_step(parameters: Parameters, chunks: Iterable[Chunk], layout: Layout) -> Statistics:
-    coefficients = Coefficients.of(parameters, layout)
+def e_step(
+    parameters: Parameters, chunks: Iterable[Chunk], layout: Layout, features_only: bool = False
+) -> Statistics:
+    coefficients = Coefficients.of(parameters, layout, features_only)
     return reduce(Statistics.__add__, (_statistics(coefficients, c, layout) for c in chunks))
 
 
@@ -51,7 +56,13 @@ def _statistics(coefficients: Coefficients, chunk: Chunk, layout: Layout) -> Sta
     best = per_patch_maximum(terms.log_joint)
     shares = terms.log_joint.sub_(best).clamp_(min=LOWEST_EXPONENT).exp_()
     totals = shares.flatten(0, 1).sum(0).sum((0, 1))
-    responsibilities = shares.mul_(totals.reciprocal().expand_as(best).contiguous())
+    log_ratios, scales = best[0, 0].double() + totals.log(), totals.reciprocal()
+    null_shares = null_variances = torch.zeros_like(totals)
+    if coefficients.null is not None:
+        null = add_component(coefficients.null, log_ratios.to(layout.dtype), windows, chunk)
+        log_ratios, null_shares, null_variances = null.log_ratio.double(), null.share, null.variance
+        scales *= 1 - null_shares
+    responsibilities = shares.mul_(scales.expand_as(best).contiguous())
 
     counts = responsibilities.flatten(2).sum(2)
     unfit_counts = torch.zeros_like(counts)
@@ -73,7 +84,7 @@ def _statistics(coefficients: Coefficients, chunk: Chunk, layout: Layout) -> Sta
     pull = (windows.pixels @ slopes.flatten(2).flatten(0, 1).T).T
 
     return Statistics(
-        log_ratio=(best[0, 0].double() + totals.log()).sum(),
+        log_ratio=log_ratios.sum(),
         counts=counts.double(),
         unfit_counts=unfit_counts.double(),
         correlations=correlation_sums.double(),
@@ -81,4 +92,6 @@ def _statistics(coefficients: Coefficients, chunk: Chunk, layout: Layout) -> Sta
         pull_means=windows.sum_by_overlap(spare, chunk, n_overlaps),
         alignment=alignment,
         mass=mass,
+        null_count=null_shares.sum().double(),
+        null_variance=(null_shares * null_variances).sum().double(),
     )

@@ -3,18 +3,17 @@
 import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from mlgen.devices import full_precision, resolve_device
 from mlgen.errors import InputError
-from mlgen.patches import Patches, PatchesLike, as_patches
-from mlgen.templates.backgrounds import IID, Background, Natural
+from mlgen.patches import Patches, PatchesLike, as_patches, as_tensor
+from mlgen.templates.backgrounds import IID, Background, Natural, draw_for_fitting
 from mlgen.templates.correlation import with_moments
 from mlgen.templates.e_step import e_step
+from mlgen.templates.front_ends import FrontEnd
 from mlgen.templates.history import StageResult
 from mlgen.templates.inference import Matches, best_matches
 from mlgen.templates.layout import Layout
@@ -22,10 +21,11 @@ from mlgen.templates.m_step import m_step
 from mlgen.templates.model import TemplateMixture
 from mlgen.templates.parameters import Parameters
 from mlgen.templates.report import FitReport, diagnose
+from mlgen.templates.sampling import seeded
 from mlgen.templates.schedules import SCHEDULES, Stage
+from mlgen.templates.sphere import standardize
+from mlgen.templates.variance import initial_component
 
-BACKGROUND_PATCHES = 8192
-BACKGROUND_NUMBERS = 2**25
 # A stage with rounds ends when its deviations change by less than this share.
 SIGMA_TOLERANCE = 1e-3
 
@@ -39,9 +39,11 @@ class FitOptions:
         max_iter: the most iterations in each stage.
         tol: a stage ends when the mean log ratio rises by less; 0 runs every iteration.
         n_init: how many starts to try; the most likely result is kept.
-        schedule: ``"distinct"``, or ``"paper"`` for Algorithm 1 as published.
+        schedule: ``"distinct"``; ``"paper"`` for Algorithm 1 as published; ``"fixed"`` to leave
+            the templates as they start; ``"features"`` for the feature likelihood.
         device: where to compute; ``"auto"`` takes CUDA if there is one.
         chunk_size: the most patches to work on at once.
+        start: (M, C, h, w) templates to start from, instead of the schedule's.
     """
 
     seed: int = 0
@@ -51,6 +53,7 @@ class FitOptions:
     schedule: str = "distinct"
     device: str | torch.device = "auto"
     chunk_size: int | None = None
+    start: Tensor | None = None
 
     def __post_init__(self) -> None:
         for key, value, least in (
@@ -97,20 +100,32 @@ class EM:
         self.schedule = SCHEDULES[self.options.schedule]
         self.stages = self.schedule.stages[: 1 if isinstance(self.background, IID) else None]
 
-        count, channels, height, width = model.templates.shape
+        count, channels = model.templates.shape[:2]
         device = resolve_device(self.options.device)
         if self.options.device == "auto" and model.templates.is_cuda:
             device = model.templates.device
-        self.patches, self.n_flat = _usable(as_patches(patches), count)
         with torch.no_grad(), full_precision(device), full_precision(torch.device("cpu")):
+            given = as_patches(patches)
+            self.patches, self.n_flat = _usable(given, model)
+            self.patch_size = (self.patches if model.front_end == FrontEnd() else given).smallest
             dtype, chunk_size = model.templates.dtype, self.options.chunk_size
             self.layout = Layout(
                 self.patches, model.warps, count, channels, device, dtype, chunk_size
             )
             self.chunks = list(with_moments(self.layout.chunks(), self.layout))
-            draws = min(BACKGROUND_PATCHES, BACKGROUND_NUMBERS // (channels * height * width))
-            self.background_sample = self.background.sample(
-                draws, (channels, height, width), self._generator(0)
+            self._draw_background()
+
+    def _draw_background(self) -> None:
+        model = self.model
+        shape = (model.templates.shape[1], *model.footprint(self.patch_size))
+        sample = draw_for_fitting(self.background, shape, seeded(self.options.seed))
+        self.portable_background = self.background.portable(sample)
+        seen = model.front_end.for_windows(model.size)(sample.patches)
+        self.background_sample = replace(sample, patches=standardize(seen))
+        if model.null is not None and sample.variances is None:
+            raise InputError(
+                f"model.variance needs photographs to measure variances on, and "
+                f"background={self.background.name} has none; use natural or clutter"
             )
 
     @property
@@ -169,15 +184,14 @@ class EM:
 
     def _install(self, parameters: Parameters, model: TemplateMixture) -> TemplateMixture:
         model.set_parameters(parameters)
-        model.patch_size = self.patches.smallest
-        model.metadata["background"] = self.background.name
+        model.patch_size, model.background = self.patch_size, self.portable_background
         return model
 
     def _update(self, parameters: Parameters, stage: Stage) -> tuple[Tensor, Parameters]:
-        statistics = e_step(parameters, self.chunks, self.layout)
-        new = m_step(parameters, statistics, self.layout, stage.move_templates)
-        weights = new.weights if stage.move_weights else parameters.weights
-        return statistics.log_ratio, replace(new, weights=weights)
+        statistics = e_step(parameters, self.chunks, self.layout, stage.features_only)
+        new = m_step(parameters, statistics, self.layout, "templates" not in stage.held)
+        held = {name: getattr(parameters, name) for name in stage.held}
+        return statistics.log_ratio, replace(new, **held)
 
     def _begin_stage(self, parameters: Parameters | None) -> StageResult | None:
         """The next round, stage or restart, with no iterations yet. None if all are done."""
@@ -189,7 +203,7 @@ class EM:
             following = self.stages[self.stages.index(stage) + 1 :]
             if not following:
                 if last.final is None:
-                    total = float(e_step(parameters, self.chunks, self.layout).log_ratio)
+                    total = float(self._update(parameters, stage)[0])
                     self.history[-1] = replace(last, final=total / len(self.patches))
                 return self._begin_restart(last.restart + 1)
             stage, round_ = following[0], 0
@@ -199,9 +213,25 @@ class EM:
     def _begin_restart(self, restart: int) -> StageResult | None:
         if restart >= self.options.n_init:
             return None
-        templates = self.schedule.start(self.layout, self._generator(1 + restart))
-        parameters = Parameters.initial(templates.to(self.layout.dtype), self.model.poses)
+        # Each restart has its own stream, so a resumed run needs no saved random state.
+        layout, generator = self.layout, seeded(self.options.seed, 1 + restart)
+        start = self.options.start
+        templates = self.schedule.start(layout, generator) if start is None else self._given(start)
+        parameters = Parameters.initial(templates.to(layout.device, layout.dtype), self.model.poses)
+        if self.model.null is not None and self.background_sample.variances is not None:
+            null = initial_component(self.background_sample.variances)
+            parameters = replace(parameters, null=null.to(parameters.templates))
         return StageResult(restart, self.stages[0].name, 0, parameters)
+
+    def _given(self, start: Tensor) -> Tensor:
+        templates, shape = as_tensor(start).double(), self.model.templates.shape
+        templates = templates[:, None] if templates.ndim == 3 else templates
+        if (
+            templates.shape != shape
+            or not (standardize(templates).flatten(1).norm(dim=1) > 0).all()
+        ):
+            raise InputError(f"start must be {tuple(shape)} finite templates, none of them flat")
+        return standardize(templates)
 
     def _still_valid(self, history: Sequence[StageResult]) -> list[StageResult]:
         """An earlier run, up to the first stage that today's options would have run for longer."""
@@ -228,17 +258,11 @@ class EM:
         change = self._sigmas(stage, parameters) / parameters.sigmas - 1
         return bool(change.abs().max() < SIGMA_TOLERANCE)
 
-    def _generator(self, stream: int) -> torch.Generator:
-        """Each restart has its own stream, so a resumed run needs no saved random state."""
-        seed = np.random.SeedSequence([self.options.seed, stream]).generate_state(1)[0]
-        return torch.Generator().manual_seed(int(seed))
 
-
-def _usable(patches: Patches, n_templates: int) -> tuple[Patches, int]:
-    """Set flat patches aside: they have no correlation to learn from."""
-    if not len(patches):
-        raise InputError("there are no patches; pass at least one")
+def _usable(patches: Patches, model: TemplateMixture) -> tuple[Patches, int]:
+    """Set flat patches aside: only a variance component can learn from them."""
     patches.check_finite()
+    patches, n_templates = model.prepare(patches), len(model.templates)
     flat = patches.flat()
     n_flat = int(flat.sum())
     if n_flat == len(patches):
@@ -248,7 +272,7 @@ def _usable(patches: Patches, n_templates: int) -> tuple[Patches, int]:
             f"model.n_templates={n_templates}, but there are only {len(patches) - n_flat} "
             f"patches{' that are not flat' if n_flat else ''}; lower it, or add patches"
         )
-    return (patches.select(~flat) if n_flat else patches), n_flat
+    return (patches.select(~flat), n_flat) if n_flat and model.null is None else (patches, 0)
 
 
 def _to_host(total: Tensor, parameters: Parameters) -> tuple[float, Parameters]:
@@ -260,20 +284,4 @@ def _to_host(total: Tensor, parameters: Parameters) -> tuple[float, Parameters]:
         part.view(value.shape).to(value.dtype, copy=True)
         for part, value in zip(rest, named.values(), strict=True)
     ]
-    return float(first), Parameters(*copies)
-
-
-def fit(
-    model: TemplateMixture,
-    patches: PatchesLike,
-    background: Background | None = None,
-    **options: Any,
-) -> FitReport:
-    """Fit ``model`` to ``patches`` by EM, in place. The model stays on its own device.
-
-    Args:
-        patches: an (N, H, W) or (N, C, H, W) tensor or array, or a list or ``Dataset`` of patches.
-        background: from ``mlgen.backgrounds``; left out, ``Natural()``.
-        **options: the fields of ``FitOptions``, such as ``seed``, ``max_iter`` and ``n_init``.
-    """
-    return EM(model, patches, background, FitOptions(**options)).finish()
+    return float(first), Parameters(**dict(zip(named, copies, strict=True)))

@@ -32,7 +32,7 @@ class Placements:
 class Matches(Placements):
     """The most probable template and pose of each patch; each tensor is (N,)."""
 
-    template: Tensor
+    template: Tensor  # -1 where the variance component is more probable than all templates
     correlation: Tensor
     log_ratio: Tensor  # of the whole mixture
 
@@ -44,6 +44,7 @@ class Posterior:
     joint: Tensor  # (N, M, scales, rotations, len(y), len(x)); 0 where a pose does not fit
     y: Tensor  # the templates' centres, in the patches' pixels
     x: Tensor
+    null: Tensor  # (N,) the rest of the probability, which a variance component holds
 
     @property
     def templates(self) -> Tensor:
@@ -69,16 +70,19 @@ class Posterior:
 def posterior(parameters: Parameters, layout: Layout) -> Posterior:
     coefficients, poses = Coefficients.of(parameters, layout), layout.warps.poses
     down, across = map(max, *(layout.n_places(g.size) for g in layout.patches.groups), (1, 1))
-    parts = []
+    parts, nulls = [], []
     for chunk in layout.chunks():
-        log_joint = chunk_terms(coefficients, chunk, layout).log_joint.permute(4, 1, 0, 2, 3)
-        joint = log_joint.flatten(1).softmax(1).view(log_joint.shape)
+        terms = chunk_terms(coefficients, chunk, layout)
+        nulls.append(log_ratios(coefficients, terms, chunk)[1])
+        log_joint = terms.log_joint.permute(4, 1, 0, 2, 3)
+        joint = (log_joint.flatten(1).softmax(1) * (1 - nulls[-1][:, None])).view(log_joint.shape)
         parts.append(pad(joint, (0, across - joint.shape[4], 0, down - joint.shape[3])))
     joint = layout.patches.in_order(parts).unflatten(2, (len(poses.scales), len(poses.rotations)))
     return Posterior(
         joint,
         y=joint.new_tensor(layout.rows.centres(down)),
         x=joint.new_tensor(layout.columns.centres(across)),
+        null=layout.patches.in_order(nulls),
     )
 
 
@@ -91,13 +95,14 @@ def best_matches(parameters: Parameters, chunks: Iterable[Chunk], layout: Layout
         best = terms.log_joint.flatten(0, 3).argmax(0)
         winners.append(unravel(best, terms.log_joint.shape[:4]))
         correlations.append(terms.correlations.flatten(0, 3).gather(0, best[None])[0])
-        ratios.append(log_ratios(terms.log_joint))
+        ratios.append(torch.stack(log_ratios(coefficients, terms, chunk), 1))
     warp, template, down, across = layout.patches.in_order(winners).T
+    log_ratio, null = layout.patches.in_order(ratios).T
     return Matches(
         **vars(placements(warp, down, across, layout)),
-        template=template,
+        template=template.masked_fill(null > 0.5, -1),
         correlation=layout.patches.in_order(correlations),
-        log_ratio=layout.patches.in_order(ratios),
+        log_ratio=log_ratio,
     )
 
 

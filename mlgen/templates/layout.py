@@ -87,6 +87,7 @@ class Chunk:
 
     pixels: Tensor  # (C, Y + canvas - 1, X + canvas - 1, n), zero outside each patch
     inside: Tensor  # the same without C: 1 inside each patch
+    gains: Tensor  # (n,) from these pixels to the patches' own units
     sizes: Tensor  # (2, n) heights and widths
     size_members: Tensor  # (S, n) which of the chunk's S distinct sizes each patch has
     size_examples: Tensor  # (S,) a patch of each size
@@ -189,9 +190,10 @@ class Layout:
         fits = np.logical_and((row_trims >= 0).any(1), (column_trims >= 0).any(1))
         places = (row_trims.shape[1], column_trims.shape[1])
 
-        pixels, inside, anchors = [], [], []
+        pixels, gains, inside, anchors = [], [], [], []
         for piece in pieces:
-            piece = normalize_range(piece.to(self.device), self.dtype)
+            piece, gain = normalize_range(piece.to(self.device), self.dtype)
+            gains.append(gain)
             pixels.append(self._frame(piece, places))
             inside.append(self._frame(torch.ones_like(piece[: 1 if uniform else None, 0]), places))
             down, across = (
@@ -207,6 +209,7 @@ class Layout:
 
         return Chunk(
             pixels=patches_last(pixels),
+            gains=torch.cat(gains),
             inside=patches_last(inside),
             sizes=self._tensor(np.stack([heights, widths]), self.dtype),
             size_members=self._tensor(np.eye(len(examples))[:, members.ravel()], self.dtype),
@@ -235,11 +238,7 @@ class Layout:
 
     def _check_group(self, group: SizeGroup) -> None:
         name, size = self.patches.describe(group.indices[0]), format_size(group.size)
-        if group.pixels.shape[1] != self.channels:
-            raise InputError(
-                f"{name} has shape {tuple(group.pixels.shape[1:])}, but the model takes "
-                f"({self.channels}, H, W); make colour grey, and put channels first"
-            )
+        self.patches.check_channels(group, self.channels)
         first = self.patches.groups[0]
         if not self.warps.poses.shifts and group is not first:
             raise InputError(

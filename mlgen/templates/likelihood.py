@@ -1,5 +1,6 @@
 """The likelihood ratio of a chunk of patches, term by term. Pure and differentiable."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +16,7 @@ from mlgen.templates.correlation import (
 from mlgen.templates.density import background_log_density, feature_log_density
 from mlgen.templates.layout import Chunk, Layout
 from mlgen.templates.parameters import Parameters
+from mlgen.templates.variance import add_component
 
 # Terms this far below a patch's best count as exp(-40): smaller ones turn into slow denormals.
 LOWEST_EXPONENT = -40.0
@@ -32,18 +34,25 @@ class Coefficients:
     offsets: Tensor  # (V, M, 1, 1, 1)
     rates: Tensor  # (M, 1, 1, 1)
     curvatures: Tensor  # (M, 1, 1, 1)
+    null: Tensor | None
 
     @classmethod
-    def of(cls, parameters: Parameters, layout: Layout) -> "Coefficients":
+    def of(
+        cls, parameters: Parameters, layout: Layout, features_only: bool = False
+    ) -> "Coefficients":
+        """With ``features_only``, nothing is divided by the background's density (section 4.2)."""
         exact = parameters.map(Tensor.double)
         # Over k pixels the background's variance is sigma^2 n / k, or this deviation squared / k.
-        deviations = exact.sigmas * exact.templates[0].numel() ** 0.5
+        pixels = exact.templates[0].numel()
+        deviations = exact.sigmas * pixels**0.5
         offsets = (
-            exact.warp_priors.log()
-            + exact.weights.log()
-            + feature_log_density(0.0, exact.rates)
-            - background_log_density(0.0, deviations)
+            exact.warp_priors.log() + exact.weights.log() + feature_log_density(0.0, exact.rates)
         )
+        if features_only:
+            offsets, curvatures = offsets + 0.5 * math.log(pixels), torch.zeros_like(deviations)
+        else:
+            offsets = offsets - background_log_density(0.0, deviations)
+            curvatures = 0.5 / deviations**2
 
         def per_window(values: Tensor) -> Tensor:
             return values[..., None, None, None].to(layout.dtype)
@@ -53,7 +62,8 @@ class Coefficients:
             warp_priors=exact.warp_priors.to(layout.dtype),
             offsets=per_window(offsets),
             rates=per_window(exact.rates),
-            curvatures=per_window(0.5 / deviations**2),
+            curvatures=per_window(curvatures),
+            null=parameters.null,
         )
 
 
@@ -89,8 +99,12 @@ def per_patch_maximum(log_joint: Tensor) -> Tensor:
     return best.amax((0, 1)).expand_as(best).contiguous()
 
 
-def log_ratios(log_joint: Tensor) -> Tensor:
-    """(n,) the logsumexp over templates and poses."""
-    best = per_patch_maximum(log_joint)
-    shares = (log_joint - best).clamp(min=LOWEST_EXPONENT).exp()
-    return best[0, 0] + shares.flatten(0, 1).sum(0).sum((0, 1)).log()
+def log_ratios(coefficients: Coefficients, terms: Terms, chunk: Chunk) -> tuple[Tensor, Tensor]:
+    """(n,) log ratios of the whole model, and (n,) posteriors of its variance component."""
+    best = per_patch_maximum(terms.log_joint)
+    shares = (terms.log_joint - best).clamp(min=LOWEST_EXPONENT).exp()
+    mixture = best[0, 0] + shares.flatten(0, 1).sum(0).sum((0, 1)).log()
+    if coefficients.null is None:
+        return mixture, torch.zeros_like(mixture)
+    joined = add_component(coefficients.null, mixture, terms.windows, chunk)
+    return joined.log_ratio, joined.share

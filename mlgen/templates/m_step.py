@@ -14,6 +14,7 @@ from mlgen.templates.e_step import Statistics
 from mlgen.templates.layout import Layout
 from mlgen.templates.parameters import Parameters
 from mlgen.templates.sphere import IMAGE, inverse_norm, standardize
+from mlgen.templates.variance import step_component
 
 # Keeps every weight and prior positive, so that no score is -inf.
 LOWEST_PROBABILITY = 1e-10
@@ -46,6 +47,9 @@ def m_step(
 
     draws = (statistics.counts + statistics.unfit_counts).T
     draws = draws.unflatten(1, (old.scale_priors.shape[1], -1))
+    null = old.null
+    if null is not None:
+        null = step_component(null, statistics.null_count, statistics.null_variance, counts.sum())
     new = Parameters(
         templates=templates.where(alive[:, None, None, None], old.templates),
         weights=_probabilities(counts),
@@ -53,12 +57,13 @@ def m_step(
         sigmas=old.sigmas,
         scale_priors=_probabilities(draws.sum(2)).where(alive[:, None], old.scale_priors),
         rotation_priors=_probabilities(draws.sum(1)).where(alive[:, None], old.rotation_priors),
+        null=null,
     )
     return new.map(lambda value: value.to(parameters.templates.dtype))
 
 
 def _probabilities(counts: Tensor) -> Tensor:
-    shares = (counts / counts.sum(-1, keepdim=True)).clamp(min=LOWEST_PROBABILITY)
+    shares = (counts / counts.sum(-1, keepdim=True)).nan_to_num().clamp(min=LOWEST_PROBABILITY)
     return shares / shares.sum(-1, keepdim=True)
 
 

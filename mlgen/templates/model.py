@@ -2,29 +2,33 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from mlgen.devices import full_precision
 from mlgen.errors import InputError
 from mlgen.patches import Patches, PatchesLike, Size, as_patches, format_size
 from mlgen.templates import inference
+from mlgen.templates.base import TemplateModel, require_size
+from mlgen.templates.front_ends import FrontEnd
 from mlgen.templates.inference import Matches, Placements, Posterior
 from mlgen.templates.layout import Chunk, Layout
 from mlgen.templates.likelihood import Coefficients, chunk_terms, log_ratios
 from mlgen.templates.parameters import Parameters
 from mlgen.templates.poses import Poses
+from mlgen.templates.sampling import draw_backgrounds, draw_correlations, project, seeded
 from mlgen.templates.sphere import standardize
+from mlgen.templates.variance import check_grey_levels
 from mlgen.templates.warps import Warps
 
 MAX_POSED_NUMBERS = 2**25
 
 
-class TemplateMixture(nn.Module):
+class TemplateMixture(TemplateModel):
     """A mixture of correlation templates over poses, scored against a background model.
 
     Patches are (N, H, W) or (N, C, H, W), or a list or dataset if their sizes differ. They may
@@ -35,16 +39,18 @@ class TemplateMixture(nn.Module):
         size: the templates' (height, width).
         poses: the poses to mix over; left out, there is one.
         channels: C. A correlation is taken over all channels at once.
+        front_end: what happens to a patch first, such as ``Downsample((10, 10))``.
+        variance: add a component for patches without structure. Such a model is not blind to
+            gain: it takes grey levels from 0 to 255.
 
     Attributes:
-        templates: (M, C, h, w) parameter; each has zero mean and unit norm.
         weights: (M,) mixing probabilities.
         rates: (M,) how sharply each component expects correlations near 1.
         sigmas: (M,) the deviation of each template's correlation with the background.
         scale_priors: (M, scales) probabilities.
         rotation_priors: (M, rotations) probabilities.
-        patch_size: the one size that a model without shifts scores. ``fit`` sets it.
-        metadata: plain values that are saved with the model.
+        null: the variance component, or None. ``weights`` share what its own weight leaves.
+        patch_size: of the smallest training patch; without shifts, the one size that is scored.
     """
 
     weights: Tensor
@@ -52,6 +58,7 @@ class TemplateMixture(nn.Module):
     sigmas: Tensor
     scale_priors: Tensor
     rotation_priors: Tensor
+    null: Tensor | None
 
     def __init__(
         self,
@@ -59,25 +66,23 @@ class TemplateMixture(nn.Module):
         size: Sequence[int],
         poses: Poses | None = None,
         channels: int = 1,
+        front_end: FrontEnd | None = None,
+        variance: bool = False,
     ) -> None:
-        super().__init__()
-        if n_templates < 1 or channels < 1:
-            key = "model.n_templates" if n_templates < 1 else "channels"
-            raise InputError(f"{key} must be 1 or more")
-        if not isinstance(size, Sequence) or len(size) != 2:
-            raise InputError(f"model.size={size}: give [height,width]")
-        self.size: Size = (int(size[0]), int(size[1]))
-        self.poses = poses or Poses()
+        super().__init__(n_templates, size, channels)
+        self.poses, self.front_end = poses or Poses(), front_end or FrontEnd()
         self.warps = Warps.build(self.size, self.poses)
         self._check_warps(n_templates * channels)
-        self.patch_size: Size = self.size
-        self.metadata: dict[str, Any] = {}
+        if variance and self.front_end != FrontEnd():
+            raise InputError("model.variance does not work with model.resolution; leave one out")
+        self.patch_size: Size = self.front_end.output_size(self.size)
 
-        templates = standardize(torch.randn(n_templates, channels, *self.size))
-        initial = Parameters.initial(templates, self.poses).as_dict()
-        self.templates = nn.Parameter(initial.pop("templates"))
-        for name, value in initial.items():
-            self.register_buffer(name, value)
+        for name, value in (
+            Parameters.initial(self.templates.detach(), self.poses).as_dict().items()
+        ):
+            if name != "templates":
+                self.register_buffer(name, value)
+        self.register_buffer("null", torch.tensor([0.5, 1, 0, 1, 1]) if variance else None)
 
     def _check_warps(self, planes: int) -> None:
         shortest = min(map(min, self.warps.boxes))
@@ -108,7 +113,7 @@ class TemplateMixture(nn.Module):
 
         def score(chunk: Chunk) -> Tensor:
             with full_precision(layout.device):
-                return log_ratios(chunk_terms(coefficients, chunk, layout).log_joint)
+                return log_ratios(coefficients, chunk_terms(coefficients, chunk, layout), chunk)[0]
 
         def score_lightly(chunk: Chunk) -> Tensor:
             # Recomputing in the backward pass keeps one chunk's windows in memory, not all.
@@ -116,11 +121,11 @@ class TemplateMixture(nn.Module):
 
         chunks = list(layout.chunks())
         many_windows = self.poses.shifts and len(chunks) > 1 and torch.is_grad_enabled()
-        return patches.in_order(list(map(score_lightly if many_windows else score, chunks)))
+        return layout.patches.in_order(list(map(score_lightly if many_windows else score, chunks)))
 
     @torch.no_grad()
     def posterior(self, patches: PatchesLike, chunk_size: int | None = None) -> Posterior:
-        """The probability of every template and pose, for each patch."""
+        """The probability of every template and pose, with places in the front end's pixels."""
         with full_precision(self.templates.device):
             layout = self._layout(as_patches(patches), chunk_size)
             return inference.posterior(self.get_parameters(), layout)
@@ -128,22 +133,53 @@ class TemplateMixture(nn.Module):
     @torch.no_grad()
     def match(self, patches: PatchesLike, chunk_size: int | None = None) -> Matches:
         """Each patch's log ratio, and its most probable template and pose."""
-        with full_precision(self.templates.device):
-            layout = self._layout(as_patches(patches), chunk_size)
-            return inference.best_matches(self.get_parameters(), layout.chunks(), layout)
+        patches = as_patches(patches)
+        best, seen = self._match(patches, chunk_size)
+        tall, wide = (patches.sizes().double() / seen.sizes()).to(best.x.device).T
+        return replace(best, x=(best.x + 0.5) * wide - 0.5, y=(best.y + 0.5) * tall - 0.5)
 
     def align(self, patches: PatchesLike, chunk_size: int | None = None) -> Tensor:
         """(N, C, h, w) the patches with their most probable poses undone, in their own units."""
-        patches = as_patches(patches)
-        best = self.match(patches, chunk_size)
+        best, seen = self._match(as_patches(patches), chunk_size)
         where = Placements(*(v[:, None] for v in (best.scale, best.rotation, best.x, best.y)))
-        return inference.cut_at(patches, where, self.size)[:, 0].to(best.log_ratio.dtype)
+        return inference.cut_at(seen, where, self.size)[:, 0].to(best.log_ratio.dtype)
 
     @torch.no_grad()
-    def project_(self) -> Self:
-        """Put the templates back on the sphere, as after an optimizer's step. Scores are kept."""
-        self.templates.copy_(standardize(self.templates.double()))
-        return self
+    def sample(self, n: int, seed: int = 0) -> Tensor:
+        """(n, C, H, W) standardized samples of what a template covers, upright and unscaled.
+
+        They are exact under ``IID`` with no front end, and otherwise approximate.
+        """
+        generator, templates = seeded(seed), self.templates.cpu().double()
+        shape = (templates.shape[1], *self.footprint(self.patch_size))
+        patches = draw_backgrounds(self.background, n, shape, generator)
+        chosen, wanted = self.draw_features(n, generator)
+        shrink = self.front_end.for_windows(self.size)
+        moved = project(shrink(patches), templates[chosen, None], wanted[:, None])
+        samples = shrink.lift(patches, moved)
+        if self.null is not None:  # standardized, its samples are the background's
+            is_null = torch.rand(n, 1, 1, 1, generator=generator) < self.null[0].cpu()
+            samples = patches.where(is_null, samples)
+        return standardize(samples).to(self.templates)
+
+    def draw_features(self, n: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """(n,) templates by their weights, and a correlation for each, on the CPU."""
+        chosen = torch.multinomial(self.weights.cpu().double(), n, True, generator=generator)
+        return chosen, draw_correlations(self.rates.cpu()[chosen], generator)
+
+    def footprint(self, patch_size: Size) -> Size:
+        """How many pixels of a patch of this size an unwarped template covers."""
+        sides = zip(self.size, patch_size, self.front_end.output_size(patch_size), strict=True)
+        height, width = (round(side * fine / coarse) for side, fine, coarse in sides)
+        return height, width
+
+    def prepare(self, patches: Patches) -> Patches:
+        """The patches as the templates see them."""
+        if not len(patches):
+            raise InputError("there are no patches; pass at least one")
+        if self.null is not None:
+            check_grey_levels(patches)
+        return self.front_end.apply(patches)
 
     def get_parameters(self) -> Parameters:
         return Parameters(
@@ -153,6 +189,7 @@ class TemplateMixture(nn.Module):
             self.sigmas,
             self.scale_priors,
             self.rotation_priors,
+            self.null,
         )
 
     @torch.no_grad()
@@ -161,38 +198,40 @@ class TemplateMixture(nn.Module):
             getattr(self, name).copy_(value)
 
     def get_config(self) -> dict[str, Any]:
-        """Plain values from which ``from_config`` makes a model of the same shape."""
         count, channels = self.templates.shape[:2]
         return {
             "n_templates": count,
             "size": self.size,
             "poses": asdict(self.poses),
             "channels": channels,
+            "front_end": self.front_end.as_dict(),
+            "variance": self.null is not None,
             "patch_size": self.patch_size,
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        poses = Poses(**config["poses"])
-        model = cls(config["n_templates"], config["size"], poses, config["channels"])
+        model = cls(
+            config["n_templates"],
+            config["size"],
+            Poses(**config["poses"]),
+            config["channels"],
+            FrontEnd.from_dict(config["front_end"]),
+            config["variance"],
+        )
         model.patch_size = config["patch_size"]
         return model
 
-    def extra_repr(self) -> str:
-        count, channels = self.templates.shape[:2]
-        return f"n_templates={count}, size={self.size}, poses={self.poses}, channels={channels}"
+    @torch.no_grad()
+    def _match(self, patches: Patches, chunk_size: int | None) -> tuple[Matches, Patches]:
+        with full_precision(self.templates.device):
+            layout = self._layout(patches, chunk_size)
+            best = inference.best_matches(self.get_parameters(), layout.chunks(), layout)
+        return best, layout.patches
 
     def _layout(self, patches: Patches, chunk_size: int | None) -> Layout:
-        if not len(patches):
-            raise InputError("there are no patches; pass at least one")
-        for group in [] if self.poses.shifts else patches.groups:
-            if group.size != self.patch_size and group.pixels.shape[1] == self.templates.shape[1]:
-                height, width = self.patch_size
-                raise InputError(
-                    f"{patches.describe(group.indices[0])} is {format_size(group.size)}, but this "
-                    f"model has no shifts and scores {height}x{width} patches; resize it "
-                    f"(data.size=[{height},{width}])"
-                )
-        count, channels = self.templates.shape[:2]
+        patches, (count, channels) = self.prepare(patches), self.templates.shape[:2]
+        if not self.poses.shifts:
+            require_size(patches, self.front_end.output_size(self.patch_size), channels)
         device, dtype = self.templates.device, self.templates.dtype
         return Layout(patches, self.warps, count, channels, device, dtype, chunk_size)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ class Parameters:
     sigmas: Tensor  # (M,) background deviations of the unwarped templates' correlations
     scale_priors: Tensor  # (M, Z)
     rotation_priors: Tensor  # (M, A)
+    null: Tensor | None = None  # the variance component, by variance.FIELDS
 
     @classmethod
     def initial(cls, templates: Tensor, poses: Poses) -> "Parameters":
@@ -33,7 +34,7 @@ class Parameters:
         )
 
     def as_dict(self) -> dict[str, Tensor]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: value for name, value in vars(self).items() if value is not None}
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Parameters":
         return Parameters(**{name: change(value) for name, value in self.as_dict().items()})

@@ -29,18 +29,30 @@ class Photographs(Protocol):
 
 
 def bundled_photographs() -> list[Tensor]:
-    """The photographs that ship with scikit-image, in grey."""
+    """The photographs that ship with scikit-image, in grey levels from 0 to 255."""
     from skimage import color, data
 
     images = [getattr(data, name)() for name in BUNDLED]
-    return [as_tensor(color.rgb2gray(image) if image.ndim == 3 else image) for image in images]
+    return [as_tensor(255 * color.rgb2gray(i) if i.ndim == 3 else i) for i in images]
+
+
+def grey_levels(photograph: Any, index: int) -> Tensor:
+    """An (H, W) or (1, H, W) photograph as (H, W) float64, with white at 255.
+
+    White was 1, 255 or 65535: the first that no pixel is far above.
+    """
+    pixels = as_tensor(photograph).detach().cpu().double().squeeze(0)
+    if pixels.ndim != 2 or not pixels.isfinite().all():
+        raise InputError(f"photograph {index} must be (H, W) and finite; make it grey, without NaN")
+    peak = float(pixels.max())
+    return pixels * (255 if peak < 2 else 1 if peak < 256 else 255 / max(65535, peak))
 
 
 @dataclass(frozen=True)
 class PhotoWindows:
     """The windows on a regular grid in each view."""
 
-    windows: Tensor  # (views, down, across, h, w), sharing memory with the views
+    windows: Tensor  # (views, down, across, h, w) in grey levels, sharing memory with the views
     roughness: Tensor  # (views, down, across); infinite if flat or off the photograph
 
     def take(self, chosen: Tensor) -> Tensor:
@@ -58,9 +70,11 @@ def rotated_windows(
     chosen = torch.randperm(len(photographs), generator=generator)[:N_VIEWS].tolist()
     views, roughness = [], []
     for index in chosen:
-        photograph = _prepare(photographs[index], index)
-        pixels, outside = _views(photograph, N_VIEWS // len(chosen), side, generator)
-        views.append(pixels[:, 0].float())
+        photograph = grey_levels(photographs[index], index)
+        low, reach = photograph.min(), float(photograph.max() - photograph.min()) or 1
+        count = N_VIEWS // len(chosen)
+        pixels, outside = _views((photograph - low) / reach, count, side, generator)
+        views.append((reach * pixels[:, 0]).float())
         roughness.append(window_roughness(pixels, outside, size, stride)[:, 0].float())
     windows = torch.cat(views).unfold(1, size[0], stride).unfold(2, size[1], stride)
     found = PhotoWindows(windows, torch.cat(roughness))
@@ -70,17 +84,6 @@ def rotated_windows(
             "windows; set background.path to larger photographs, or use background=grf"
         )
     return found
-
-
-def _prepare(photograph: Any, index: int) -> Tensor:
-    """An (H, W) or (1, H, W) photograph as (H, W) float64 in [0, 1]."""
-    pixels = as_tensor(photograph).detach().cpu().double().squeeze(0)
-    if pixels.ndim != 2 or not pixels.isfinite().all():
-        raise InputError(
-            f"background photograph {index} must be (H, W) and finite; make it grey, without NaN"
-        )
-    low, high = pixels.aminmax()
-    return (pixels - low) / (high - low if high > low else 1)
 
 
 def _views(

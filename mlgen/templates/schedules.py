@@ -15,24 +15,29 @@ class Stage:
     """A run of EM with the background deviations fixed.
 
     Attributes:
+        held: the parameters that the stage leaves as they are.
         sigmas: turns the templates' measured deviations into those to use; None keeps 1/sqrt(n).
         max_rounds: the stage is repeated, measuring anew, until the deviations settle.
+        features_only: maximize the likelihood of the correlations, not of the data.
     """
 
     name: str
-    move_templates: bool
+    held: tuple[str, ...] = ()
     sigmas: Callable[[Tensor], Tensor] | None = None
     max_rounds: int = 1
-    move_weights: bool = True
+    features_only: bool = False
 
 
 def _pooled(sigmas: Tensor) -> Tensor:
     return sigmas.square().mean().sqrt().repeat(len(sigmas))
 
 
-IID_STAGE = Stage("iid", move_templates=True)
-SHARED_STAGE = Stage("shared_sigma", move_templates=True, sigmas=_pooled, max_rounds=10)
-FINAL_STAGE = Stage("own_sigma", move_templates=False, sigmas=torch.clone)
+# Against independent pixels any window looks like a template, which would empty the null.
+IID_STAGE = Stage("iid", held=("null",))
+SHARED_STAGE = Stage("shared_sigma", sigmas=_pooled, max_rounds=10)
+FINAL_STAGE = Stage("own_sigma", held=("templates",), sigmas=torch.clone)
+# Under a smooth background, free weights and priors drift to a few templates and poses.
+RATES_STAGE = replace(FINAL_STAGE, held=("templates", "weights", "scale_priors", "rotation_priors"))
 
 
 @dataclass(frozen=True)
@@ -44,8 +49,9 @@ class Schedule:
 
 
 SCHEDULES = {
-    # Under a smooth background the shared stage merges the templates, and free weights all go to
-    # the few templates with the smallest deviations.
-    "distinct": Schedule(patch_start, (IID_STAGE, replace(FINAL_STAGE, move_weights=False))),
+    # Under a smooth background the shared stage merges the templates, so the default skips it.
+    "distinct": Schedule(patch_start, (IID_STAGE, RATES_STAGE)),
     "paper": Schedule(random_start, (IID_STAGE, SHARED_STAGE, FINAL_STAGE)),
+    "fixed": Schedule(patch_start, (replace(IID_STAGE, held=("templates", "null")), RATES_STAGE)),
+    "features": Schedule(patch_start, (Stage("features", features_only=True),)),
 }

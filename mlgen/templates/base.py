@@ -1,0 +1,80 @@
+"""What every model that is made of templates has."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from mlgen.errors import InputError
+from mlgen.patches import Patches, PatchesLike, Size, format_size
+from mlgen.templates.backgrounds import IID, Background
+from mlgen.templates.inference import Matches
+from mlgen.templates.sphere import standardize
+
+MAX_TEMPLATE_NUMBERS = 2**25
+
+
+class TemplateModel(nn.Module, ABC):
+    """A module that scores patches by ``log p(y) / p0(y)``, from correlations with templates.
+
+    Attributes:
+        templates: (M, C, h, w) parameter; each has zero mean and unit norm.
+        background: what ``sample`` draws on. ``fit`` sets it, and it is saved with the model.
+        metadata: plain values that are saved with the model.
+    """
+
+    def __init__(self, n_templates: int, size: Sequence[int], channels: int) -> None:
+        super().__init__()
+        if n_templates < 1 or channels < 1:
+            key = "model.n_templates" if n_templates < 1 else "channels"
+            raise InputError(f"{key} must be 1 or more")
+        if not isinstance(size, Sequence) or len(size) != 2 or min(size) < 2:
+            raise InputError(f"model.size={size}: give [height,width], each 2 or more")
+        self.size: Size = (int(size[0]), int(size[1]))
+        if n_templates * channels * self.size[0] * self.size[1] > MAX_TEMPLATE_NUMBERS:
+            raise InputError(
+                f"{n_templates} templates of {format_size(size)} take more than "
+                f"{MAX_TEMPLATE_NUMBERS:,} numbers; lower model.n_templates, model.size or data.size"
+            )
+        self.templates = nn.Parameter(standardize(torch.randn(n_templates, channels, *self.size)))
+        self.background: Background = IID()
+        self.metadata: dict[str, Any] = {}
+
+    @abstractmethod
+    def match(self, patches: PatchesLike, chunk_size: int | None = None) -> Matches:
+        """Each patch's log ratio, and its most probable template and pose."""
+
+    @abstractmethod
+    def sample(self, n: int, seed: int = 0) -> Tensor:
+        """(n, C, H, W) standardized samples: exact under ``IID``, otherwise approximate."""
+
+    @abstractmethod
+    def get_config(self) -> dict[str, Any]:
+        """Plain values from which ``from_config`` makes a model of the same shape."""
+
+    @classmethod
+    @abstractmethod
+    def from_config(cls, config: dict[str, Any]) -> Self: ...
+
+    @torch.no_grad()
+    def project_(self) -> Self:
+        """Put the templates back on the sphere, as after an optimizer's step. Scores are kept."""
+        self.templates.copy_(standardize(self.templates.double()))
+        return self
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{key}={value}" for key, value in self.get_config().items())
+
+
+def require_size(patches: Patches, size: Size, channels: int) -> None:
+    """Refuse what a model without shifts cannot score."""
+    for group in patches.groups:
+        group_name = patches.describe(group.indices[0])
+        patches.check_channels(group, channels)
+        if group.size != size:
+            raise InputError(
+                f"{group_name} is {format_size(group.size)}, but this model has no shifts and "
+                f"scores {format_size(size)} patches; resize it (data.size=[{size[0]},{size[1]}])"
+            )

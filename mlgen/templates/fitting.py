@@ -1,0 +1,46 @@
+"""One call that fits any kind of model."""
+
+from typing import Any, overload
+
+from mlgen.patches import PatchesLike
+from mlgen.templates.backgrounds import Background, Natural
+from mlgen.templates.em import EM, FitOptions
+from mlgen.templates.model import TemplateMixture
+from mlgen.templates.principal import PrincipalTemplates
+from mlgen.templates.report import FitReport
+
+
+@overload
+def fit(
+    model: TemplateMixture,
+    patches: PatchesLike,
+    background: Background | None = ...,
+    **options: Any,
+) -> FitReport: ...
+@overload
+def fit(
+    model: PrincipalTemplates,
+    patches: PatchesLike,
+    background: Background | None = ...,
+    **options: Any,
+) -> None: ...
+def fit(
+    model: TemplateMixture | PrincipalTemplates,
+    patches: PatchesLike,
+    background: Background | None = None,
+    **options: Any,
+) -> FitReport | None:
+    """Fit ``model`` to ``patches``, in place. The model stays on its own device.
+
+    A mixture is fitted by EM, and gets a report. Principal templates have a closed form.
+
+    Args:
+        patches: an (N, H, W) or (N, C, H, W) tensor or array, or a list or ``Dataset`` of patches.
+        background: from ``mlgen.backgrounds``; left out, ``Natural()``.
+        **options: the fields of ``FitOptions``, such as ``seed``, ``max_iter`` and ``n_init``.
+    """
+    chosen = FitOptions(**options)
+    if isinstance(model, PrincipalTemplates):
+        model.fit_(patches, background or Natural(), chosen.seed, chosen.device)
+        return None
+    return EM(model, patches, background, chosen).finish()

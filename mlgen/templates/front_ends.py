@@ -1,0 +1,105 @@
+"""What happens to a patch before it is correlated."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+from mlgen.errors import InputError
+from mlgen.patches import Patches, Size, SizeGroup, format_size
+
+
+@dataclass(frozen=True)
+class FrontEnd:
+    """The identity: templates are correlated with the pixels as they are."""
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        return pixels
+
+    def output_size(self, size: Size) -> Size:
+        return size
+
+    def lift(self, pixels: Tensor, wanted: Tensor) -> Tensor:
+        """Change ``pixels`` so that the front end turns them into ``wanted``."""
+        return wanted
+
+    def for_windows(self, size: Size) -> "FrontEnd":
+        """The same front end for the part of a patch that a template of ``size`` covers."""
+        return self
+
+    def apply(self, patches: Patches) -> Patches:
+        return patches
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"name": "identity"}
+
+    @staticmethod
+    def from_dict(saved: dict[str, Any]) -> "FrontEnd":
+        return {"identity": FrontEnd, "downsample": Downsample}[saved["name"]](
+            **{key: value for key, value in saved.items() if key != "name"}
+        )
+
+
+@dataclass(frozen=True)
+class Downsample(FrontEnd):
+    """Average a patch of any higher resolution down to ``resolution`` (height, width)."""
+
+    resolution: Size
+
+    def __post_init__(self) -> None:
+        if len(self.resolution) != 2 or min(self.resolution) < 2:
+            raise InputError(
+                f"model.resolution={list(self.resolution)}: give [height,width], each 2 or more"
+            )
+        object.__setattr__(self, "resolution", tuple(map(int, self.resolution)))
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        down, across = self._averages(pixels)
+        pixels = pixels.double()
+        corner = pixels[..., :1, :1, :1]  # averaging around it keeps a flat patch exactly flat
+        return down @ (pixels - corner) @ across.T + corner
+
+    def output_size(self, size: Size) -> Size:
+        return self.resolution
+
+    def lift(self, pixels: Tensor, wanted: Tensor) -> Tensor:
+        down, across = map(_smooth_inverse, self._averages(pixels))
+        return pixels + down @ (wanted - self(pixels)) @ across.T
+
+    def for_windows(self, size: Size) -> FrontEnd:
+        return Downsample(size)
+
+    def apply(self, patches: Patches) -> Patches:
+        for group in patches.groups:
+            patches.check_channels(group, patches.groups[0].pixels.shape[1])
+            if group.size[0] < self.resolution[0] or group.size[1] < self.resolution[1]:
+                raise InputError(
+                    f"{patches.describe(group.indices[0])} is {format_size(group.size)}, below the "
+                    f"model's resolution of {format_size(self.resolution)}; use larger patches"
+                )
+        coarse = patches.in_order([self(group.pixels) for group in patches.groups])
+        names = [patches.describe(index) for index in range(len(patches))]
+        return Patches([SizeGroup(list(range(len(coarse))), coarse)], names)
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"name": "downsample", "resolution": self.resolution}
+
+    def _averages(self, pixels: Tensor) -> list[Tensor]:
+        """For each axis, (coarse, fine): the share of each coarse pixel that a fine one covers."""
+        matrices = []
+        for coarse, fine in zip(self.resolution, pixels.shape[-2:], strict=True):
+            edges = torch.arange(coarse + 1, dtype=torch.float64, device=pixels.device)
+            starts = torch.arange(fine, device=pixels.device)
+            covered = (edges[:, None] * fine / coarse - starts).clamp(0, 1)
+            matrices.append(covered.diff(dim=0) * coarse / fine)
+        return matrices
+
+
+def _smooth_inverse(average: Tensor) -> Tensor:
+    """A (fine, coarse) enlargement that ``average`` undoes, without the blocks of repetition."""
+    coarse, fine = average.shape
+    identity = torch.eye(coarse, dtype=average.dtype, device=average.device)
+    enlarge = interpolate(identity[None], fine, mode="linear")[0].T
+    return enlarge @ torch.linalg.inv(average @ enlarge)

@@ -1,0 +1,120 @@
+"""The PCA model of section 4.7: one component, whose feature is several correlations at once."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from mlgen.devices import full_precision, resolve_device
+from mlgen.errors import InputError
+from mlgen.patches import PatchesLike, as_patches, format_size
+from mlgen.templates.backgrounds import Background, draw_for_fitting
+from mlgen.templates.base import TemplateModel, require_size
+from mlgen.templates.copula import GaussianCopula
+from mlgen.templates.inference import Matches
+from mlgen.templates.sampling import draw_backgrounds, project, seeded
+from mlgen.templates.sphere import correlations, standardize
+
+CHUNK_SIZE = 4096
+MAX_PIXELS = 256 * 256
+
+
+class PrincipalTemplates(TemplateModel):
+    """Principal components as templates, with a Gaussian copula over their correlations.
+
+    Args:
+        n_templates: the number of components.
+        size: the (height, width) of the templates, and of the patches.
+        channels: C.
+
+    Attributes:
+        feature_density: of the correlations of the category's patches.
+        background_density: of the correlations of background patches.
+    """
+
+    def __init__(self, n_templates: int, size: Sequence[int], channels: int = 1) -> None:
+        super().__init__(n_templates, size, channels)
+        if not n_templates + 2 < math.prod(self.size) * channels <= MAX_PIXELS:
+            raise InputError(
+                f"{n_templates} principal templates of {format_size(size)} need from "
+                f"{n_templates + 3} to {MAX_PIXELS:,} pixels; change data.size or model.n_templates"
+            )
+        self.feature_density = GaussianCopula(n_templates)
+        self.background_density = GaussianCopula(n_templates)
+
+    def forward(self, patches: PatchesLike, chunk_size: int | None = None) -> Tensor:
+        """(N,) ``log p(y) / p0(y)``, differentiable in the patches and the templates."""
+        features = self.features(patches, chunk_size).split(CHUNK_SIZE)
+        ratios = [self.feature_density(s) - self.background_density(s) for s in features]
+        return torch.cat(ratios).to(torch.promote_types(self.templates.dtype, torch.float32))
+
+    def features(self, patches: PatchesLike, chunk_size: int | None = None) -> Tensor:
+        """(N, M) float64 correlations with the templates."""
+        patches, device = as_patches(patches), self.templates.device
+        require_size(patches, self.size, self.templates.shape[1])
+        if not len(patches):
+            return self.templates.new_zeros(0, len(self.templates), dtype=torch.float64)
+        if chunk_size is not None and chunk_size < 1:
+            raise InputError(f"chunk_size={chunk_size}: give 1 or more, or leave it out")
+        chunks = patches.stack().split(chunk_size or CHUNK_SIZE)
+        return torch.cat([correlations(chunk.to(device), self.templates) for chunk in chunks])
+
+    @torch.no_grad()
+    def match(self, patches: PatchesLike, chunk_size: int | None = None) -> Matches:
+        """There is one component and one pose, so only ``log_ratio`` says anything."""
+        patches = as_patches(patches)
+        log_ratio = self(patches, chunk_size)
+        zeros = torch.zeros_like(log_ratio, dtype=torch.float64)
+        y, x = (zeros + (side - 1) / 2 for side in self.size)
+        first = self.features(patches, chunk_size)[:, 0]
+        return Matches(zeros + 1, zeros, x, y, zeros.long(), first, log_ratio)
+
+    @torch.no_grad()
+    def sample(self, n: int, seed: int = 0) -> Tensor:
+        generator, templates = seeded(seed), self.templates.cpu().double()
+        patches = draw_backgrounds(self.background, n, (templates.shape[1], *self.size), generator)
+        wanted = self.feature_density.sample(n, generator).cpu()
+        # The copula can propose more correlation than a unit vector has to give.
+        wanted = wanted / wanted.norm(dim=1, keepdim=True).clamp(min=1)
+        return standardize(project(patches, templates[None], wanted)).to(self.templates)
+
+    @torch.no_grad()
+    def fit_(
+        self, patches: PatchesLike, background: Background, seed: int, device: str | torch.device
+    ) -> None:
+        """What ``mlgen.fit`` does with this model."""
+        patches, (count, channels) = as_patches(patches), self.templates.shape[:2]
+        require_size(patches, self.size, channels)
+        patches.check_finite()
+        where = resolve_device(device)
+        if len(patches) < count + 2:
+            raise _too_few(count)
+        pixels = patches.stack()[~patches.flat()].to(where)
+        with full_precision(where), full_precision(torch.device("cpu")):
+            units = standardize(pixels.double()).flatten(1)
+            _, spread, directions = torch.linalg.svd(units - units.mean(0), full_matrices=False)
+            if (spread > 1e-6).sum() < count:
+                raise _too_few(count)
+            signs = torch.where(directions[:count] @ units.mean(0) < 0, -1, 1)
+            sample = draw_for_fitting(background, (channels, *self.size), seeded(seed))
+            self.templates.copy_((signs[:, None] * directions[:count]).view_as(self.templates))
+            self.feature_density.fit_(self.features(pixels))
+            self.background_density.fit_(self.features(sample.patches))
+        self.background = background.portable(sample)
+
+    def get_config(self) -> dict[str, Any]:
+        count, channels = self.templates.shape[:2]
+        return {"n_templates": count, "size": self.size, "channels": channels}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**config)
+
+
+def _too_few(count: int) -> InputError:
+    return InputError(
+        f"model.n_templates={count} needs at least {count + 2} different patches that are not "
+        "flat; lower it, or add patches"
+    )
