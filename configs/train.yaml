@@ -6,6 +6,7 @@ defaults:
   - model: correlation
   - poses: none
   - background: natural
+  - experiment: null
 
 hydra:
   help:
@@ -15,6 +16,7 @@ hydra:
         mlgen train                                  bundled faces, with a held-out test
         mlgen train data.path=crops data.size=[30,40] model.n_templates=8
         mlgen train data.path=crops poses=shifts background.path=photos
+        mlgen train experiment=eyes data.root=DIR    a study of Chang et al.; see docs/studies.md
         mlgen train -m background=iid,grf,natural    a sweep
         mlgen train resume=RUN_DIR                   continue a run
 

@@ -1,14 +1,18 @@
 """Library objects from their settings."""
 
-from mlgen.cli.schema import BackgroundConfig, DataConfig, TrainConfig
-from mlgen.data.folders import ImageFolder
+from mlgen.checkpoints import load
+from mlgen.cli.schema import BackgroundConfig, DataConfig, PosesConfig, TrainConfig
 from mlgen.data.patch_files import PatchFiles, read_patches
 from mlgen.errors import InputError
 from mlgen.patches import Patches
 from mlgen.templates.backgrounds import GRF, IID, Background, Clutter, Natural
+from mlgen.templates.base import TemplateModel
 from mlgen.templates.em import FitOptions
+from mlgen.templates.front_ends import Downsample, FrontEnd
 from mlgen.templates.model import TemplateMixture
+from mlgen.templates.photographs import Photographs
 from mlgen.templates.poses import Poses
+from mlgen.templates.principal import PrincipalTemplates
 from mlgen.templates.warps import default_template_size
 
 
@@ -22,29 +26,55 @@ def build_files(data: DataConfig) -> PatchFiles:
     return files
 
 
-def build_model(config: TrainConfig, patches: Patches) -> TemplateMixture:
-    if config.model.name != "correlation":
+def load_checkpoint(path: str | None) -> TemplateModel:
+    if path is None:
+        raise InputError("checkpoint is not set; name the model.pt of a training run")
+    return load(path)
+
+
+def build_model(config: TrainConfig, patches: Patches) -> TemplateModel:
+    builders = {"correlation": _build_mixture, "pca": _build_principal}
+    if config.model.name not in builders:
         raise InputError(f"model.name={config.model.name}: choose a model with model=")
-    poses = Poses(**vars(config.poses))
-    given = config.model.size
-    size = default_template_size(patches.smallest, poses) if given is None else given
-    model = TemplateMixture(config.model.n_templates, size, poses)
-    model.metadata["data_size"] = config.data.size
+    model = builders[config.model.name](config, patches)
+    # For ``score`` to resize in the same way. An experiment's patches were cut to size instead.
+    resized = config.study.name is None or config.data.path is not None
+    model.metadata["data_size"] = (
+        config.data.size if resized and not config.model.resolution else None
+    )
     return model
 
 
-def build_background(config: BackgroundConfig) -> Background:
-    photographs = None if config.path is None else ImageFolder(config.path)
-    match config.name:
-        case IID.name:
-            return IID()
-        case GRF.name:
-            return GRF(config.bandwidth)
-        case Natural.name:
-            return Natural(photographs, config.fraction, config.eta)
-        case Clutter.name:
-            return Clutter(photographs)
-    raise InputError(f"background.name={config.name}: choose a background with background=")
+def _build_mixture(config: TrainConfig, patches: Patches) -> TemplateModel:
+    model, poses = config.model, Poses(**vars(config.poses))
+    front_end = FrontEnd() if model.resolution is None else Downsample(tuple(model.resolution))
+    seen = front_end.output_size(patches.smallest)
+    size = default_template_size(seen, poses) if model.size is None else model.size
+    return TemplateMixture(model.n_templates, size, poses, 1, front_end, model.variance)
+
+
+def _build_principal(config: TrainConfig, patches: Patches) -> TemplateModel:
+    model = config.model
+    if config.poses != PosesConfig() or model.resolution or model.variance:
+        raise InputError(
+            "model=pca has no poses, model.resolution or model.variance; leave them out"
+        )
+    if config.study.name not in (None, "pca"):
+        raise InputError(f"experiment={config.study.name} needs a mixture; use model=correlation")
+    return PrincipalTemplates(model.n_templates, model.size or patches.smallest)
+
+
+def build_backgrounds(
+    config: BackgroundConfig, photographs: Photographs | None
+) -> dict[str, Background]:
+    """Every kind, by name. None does any work until it is drawn from."""
+    natural = Natural(photographs, config.fraction, config.eta)
+    kinds: dict[str, Background] = {
+        kind.name: kind for kind in (IID(), GRF(config.bandwidth), natural, Clutter(photographs))
+    }
+    if config.name not in kinds:
+        raise InputError(f"background.name={config.name}: choose a background with background=")
+    return kinds
 
 
 def build_options(config: TrainConfig) -> FitOptions:

@@ -24,6 +24,7 @@ from mlgen.errors import InputError, first_line
 COMMANDS = {
     "train": "learn templates from image patches",
     "score": "score patches with a checkpoint",
+    "sample": "draw patches from a checkpoint",
 }
 EXPECTED = (InputError, OSError, OutOfMemoryError, HydraException, OmegaConfBaseException)
 

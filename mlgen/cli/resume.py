@@ -8,6 +8,7 @@ CHANGEABLE = (
     "resume",
     "device",
     "data.path",
+    "data.root",
     "background.path",
     "fit.max_iter",
     "fit.tol",
@@ -19,10 +20,11 @@ CHANGEABLE = (
 
 def resumed_settings(saved: Settings, given: Settings, typed_keys: set[str]) -> Settings:
     """The saved settings, with the changes that the user asked for."""
+    typed_keys = typed_keys | {"resume"} | ({"study.name"} if "experiment" in typed_keys else set())
     asked = {
         key: value
         for key, value in given.items()
-        if key in typed_keys or key.partition(".")[0] in typed_keys or key == "resume"
+        if key in typed_keys or key.partition(".")[0] in typed_keys
     }
     for key, value in asked.items():
         if key not in CHANGEABLE and saved.get(key, value) != value:

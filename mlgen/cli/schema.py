@@ -8,7 +8,16 @@ from mlgen.templates.backgrounds import GRF, Natural
 from mlgen.templates.em import FitOptions
 
 # The settings that name files. They are taken as typed, and saved as absolute paths.
-PATH_KEYS = ("data.path", "background.path", "checkpoint", "resume")
+PATH_KEYS = (
+    "data.path",
+    "data.root",
+    "background.path",
+    "study.test_root",
+    "study.negatives",
+    "study.library",
+    "checkpoint",
+    "resume",
+)
 
 
 @dataclass
@@ -19,10 +28,31 @@ class DataConfig:
 
 
 @dataclass
+class TrainingDataConfig(DataConfig):
+    """An experiment cuts its own patches from a data set."""
+
+    root: str | None = None
+    part: str | None = None
+    count: int | None = None
+
+
+@dataclass
+class StudyConfig:
+    name: str | None = None
+    test_root: str | None = None
+    negatives: str | None = None
+    n_negatives: int = 4740
+    folds: int = 10
+    library: str | None = None
+
+
+@dataclass
 class ModelConfig:
     name: str = "correlation"
     n_templates: int = 8
     size: list[int] | None = None
+    resolution: list[int] | None = None
+    variance: bool = False
 
 
 @dataclass
@@ -56,11 +86,12 @@ class FitConfig:
 
 @dataclass
 class TrainConfig:
-    data: DataConfig = field(default_factory=DataConfig)
+    data: TrainingDataConfig = field(default_factory=TrainingDataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     poses: PosesConfig = field(default_factory=PosesConfig)
     background: BackgroundConfig = field(default_factory=BackgroundConfig)
     fit: FitConfig = field(default_factory=FitConfig)
+    study: StudyConfig = field(default_factory=StudyConfig)
     seed: int = 0
     device: str = "auto"
     resume: str | None = None
@@ -74,7 +105,15 @@ class ScoreConfig:
     chunk_size: int | None = None
 
 
+@dataclass
+class SampleConfig:
+    checkpoint: str | None = None
+    n: int = 18
+    seed: int = 0
+
+
 def register_schemas() -> None:
     store = ConfigStore.instance()
     store.store("train_schema", TrainConfig)
     store.store("score_schema", ScoreConfig)
+    store.store("sample_schema", SampleConfig)

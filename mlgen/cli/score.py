@@ -4,13 +4,11 @@ from dataclasses import replace
 
 from omegaconf import DictConfig
 
-from mlgen.checkpoints import load
-from mlgen.cli.build import build_files
+from mlgen.cli.build import build_files, load_checkpoint
 from mlgen.cli.output import claim, output_folder, refuse_to_overwrite
 from mlgen.cli.schema import ScoreConfig
 from mlgen.cli.settings import read_settings, to_config, to_object, typed_keys
 from mlgen.devices import resolve_device
-from mlgen.errors import InputError
 from mlgen.reporting.tables import write_scores
 
 SCORES = "scores.csv"
@@ -21,9 +19,7 @@ def run(hydra_config: DictConfig) -> None:
     config = to_object(settings, ScoreConfig)
     refuse_to_overwrite(folder, [SCORES])
     device = resolve_device(config.device)
-    if config.checkpoint is None:
-        raise InputError("checkpoint is not set; name the model.pt of a training run")
-    model = load(config.checkpoint).to(device)
+    model = load_checkpoint(config.checkpoint).to(device)
 
     data = config.data
     if data.size is None and "data.size" not in typed_keys():

@@ -1,8 +1,9 @@
 """One image file as grey pixels, upright and at its full depth."""
 
+import bz2
 import warnings
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -21,7 +22,9 @@ MAX_IMAGE_PIXELS = 2**26
 def read_image(path: Path, max_pixels: int = MAX_IMAGE_PIXELS) -> Tensor:
     """(H, W) brightness in the file's own units. A larger image is refused from its header."""
     try:
-        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+        # FERET keeps each photograph in a .bz2 file.
+        opener: Any = bz2.open if path.suffix == ".bz2" else open
+        with opener(path, "rb") as file, warnings.catch_warnings(action="ignore"):
             return as_tensor(_decode(file, max_pixels))
     except InputError as error:
         raise InputError(f"{path} {error}") from None

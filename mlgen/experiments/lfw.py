@@ -11,7 +11,7 @@ from mlgen.patches import Size, as_patches
 class HeldOutFaces(Study):
     def __init__(self, size: Size | None) -> None:
         self.data = load_lfw(size)
-        self.patches = as_patches(self.data.training)
+        super().__init__(as_patches(self.data.training))
 
     @torch.no_grad()
     def examine(self, fitted: Fitted) -> Findings:

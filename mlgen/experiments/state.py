@@ -6,7 +6,7 @@ from typing import Any
 
 from mlgen import checkpoints
 from mlgen.errors import InputError
-from mlgen.templates.em import EM
+from mlgen.templates.base import TemplateModel
 from mlgen.templates.history import StageResult
 
 STATE = "state.pt"
@@ -15,12 +15,12 @@ STATE = "state.pt"
 @dataclass(frozen=True)
 class RunState:
     settings: dict[str, Any]  # by dotted key
-    fingerprints: dict[str, str]  # of the input, by the key that names it
+    fingerprints: dict[str, str]  # of the data and of the background
     history: list[StageResult] = field(default_factory=list)
 
-    def save(self, em: EM, folder: Path) -> None:
-        training = vars(self) | {"history": [result.as_dict() for result in em.history]}
-        checkpoint = checkpoints.describe(em.snapshot()) | {"training": training}
+    def save(self, model: TemplateModel, history: list[StageResult], folder: Path) -> None:
+        training = vars(self) | {"history": [result.as_dict() for result in history]}
+        checkpoint = checkpoints.describe(model) | {"training": training}
         checkpoints.write(checkpoint, folder / STATE)
 
     @classmethod

@@ -1,44 +1,66 @@
 """What every study has: patches to train on, and findings about the trained model."""
 
-from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from mlgen.errors import InputError
 from mlgen.patches import Patches
+from mlgen.reporting.galleries import Section
 from mlgen.templates.backgrounds import Background
-from mlgen.templates.em import FitOptions
+from mlgen.templates.base import TemplateModel
+from mlgen.templates.em import EM, FitOptions
 from mlgen.templates.model import TemplateMixture
+
+# The three that the paper compares, in its order of merit from worst to best.
+PAPER_BACKGROUNDS = ("iid", "grf", "natural")
 
 
 @dataclass(frozen=True)
 class Fitted:
-    model: TemplateMixture
-    background: Background
+    """A trained model, and what it takes to train another like it."""
+
+    model: TemplateModel
     options: FitOptions
+    background: Background
+    backgrounds: dict[str, Background]  # every kind, with the run's settings
+
+    @property
+    def mixture(self) -> TemplateMixture:
+        if not isinstance(self.model, TemplateMixture):
+            raise InputError("this experiment needs a mixture; use model=correlation")
+        return self.model
+
+    def refit(self, patches: Patches, background: Background, **changes: Any) -> TemplateMixture:
+        """A new mixture of the same shape, with ``changes`` to the options."""
+        model = TemplateMixture.from_config(self.mixture.get_config())
+        EM(model, patches, background, replace(self.options, **changes)).finish()
+        return model
 
 
 @dataclass(frozen=True)
 class Findings:
     summary: str = ""
     metrics: dict[str, Any] = field(default_factory=dict)
-    pictures: dict[str, Tensor | Figure] = field(default_factory=dict)  # by file stem
-
-
-class Study(ABC):
-    patches: Patches
-
-    @abstractmethod
-    def examine(self, fitted: Fitted) -> Findings: ...
+    figure: Figure | None = None
 
 
 @dataclass
-class OwnPatches(Study):
-    """A user's patches, with nothing to measure beyond the fit."""
+class Study:
+    """Patches, with nothing to measure beyond the fit. Each study adds its own ``examine``."""
 
     patches: Patches
 
     def examine(self, fitted: Fitted) -> Findings:
         return Findings()
+
+    def examples(self, count: int = 16) -> Section:
+        """Training patches from across the set."""
+        by_index: dict[int, Tensor] = {}
+        wanted = range(0, len(self.patches), max(1, len(self.patches) // count))[:count]
+        for group in self.patches.groups:
+            by_index |= {i: group.pixels[row] for row, i in enumerate(group.indices) if i in wanted}
+        title = f"Training patches ({len(wanted)} of {len(self.patches):,})"
+        return Section(title, [by_index[index] for index in wanted], columns=16)

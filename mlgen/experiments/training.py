@@ -7,51 +7,87 @@ from pathlib import Path
 from typing import Any
 
 from mlgen.experiments.state import RunState
+from mlgen.experiments.study import Fitted
+from mlgen.patches import Patches
 from mlgen.reporting.board import Board
+from mlgen.reporting.figures import image_grid
 from mlgen.reporting.progress import with_progress_bar
 from mlgen.templates.em import EM
+from mlgen.templates.principal import PrincipalTemplates
 from mlgen.templates.report import FitReport
 
 
-def train(em: EM, state: RunState, folder: Path, board: Board, save_seconds: float) -> FitReport:
-    """Run EM to its end, saving its state after the first iteration and every ``save_seconds``."""
-    saved_at = None
-    try:
-        for iteration in with_progress_bar(em):
-            board.record(iteration, em)
-            if saved_at is None or time.monotonic() - saved_at >= save_seconds:
-                board.flush()  # so that a resumed run's curves have no gap
-                state.save(em, folder)
-                saved_at = time.monotonic()
-    except KeyboardInterrupt:
-        if em.history:
-            state.save(em, folder)
-            print(f"Interrupted; the state is saved in {folder} for resume=.", file=sys.stderr)
-        raise
-    report = em.finish()
-    state.save(em, folder)
-    board.record_fit(em)
-    board.text("report", str(report))
-    return report
+class MixtureTraining:
+    """Making one checks the input; ``run`` does the work and returns the metrics."""
+
+    def __init__(self, run: Fitted, patches: Patches, state: RunState, save_seconds: float) -> None:
+        self.em = EM(run.mixture, patches, run.background, run.options, state.history)
+        self.step, self.state, self.save_seconds = self.em.step, state, save_seconds
+
+    def run(self, folder: Path, board: Board) -> dict[str, Any]:
+        em, saved_at = self.em, None
+        try:
+            for iteration in with_progress_bar(em):
+                board.record(iteration, em)
+                if saved_at is None or time.monotonic() - saved_at >= self.save_seconds:
+                    board.flush()  # so that a resumed run's curves have no gap
+                    self._save(folder)
+                    saved_at = time.monotonic()
+        except KeyboardInterrupt:
+            if em.history:
+                self._save(folder)
+                print(f"Interrupted; the state is saved in {folder} for resume=.", file=sys.stderr)
+            raise
+        report = em.finish()
+        self.state.save(em.model, em.history, folder)
+        board.record_fit(em)
+        board.text("report", str(report))
+        print(report)
+        return self._metrics(report)
+
+    def _save(self, folder: Path) -> None:
+        self.state.save(self.em.snapshot(), self.em.history, folder)
+
+    def _metrics(self, report: FitReport) -> dict[str, Any]:
+        parameters = self.em.model.get_parameters().as_dict()
+        del parameters["templates"]
+        return {
+            "log_ratio": report.log_ratio,
+            "converged": report.converged,
+            "iterations": self.em.step,
+            "n_patches": report.n_patches,
+            "n_flat": report.n_flat,
+            "eta": report.eta,
+            "device": str(self.em.layout.device),
+            **asdict(report.diagnosis),
+            **{name: value.tolist() for name, value in parameters.items()},
+            "restart": report.restart,
+            "restart_log_ratios": report.restart_log_ratios,
+            "history": [
+                {
+                    "restart": r.restart,
+                    "stage": r.stage,
+                    "round": r.round,
+                    "log_ratios": r.log_ratios,
+                }
+                for r in report.history
+            ],
+        }
 
 
-def fit_metrics(em: EM, report: FitReport) -> dict[str, Any]:
-    parameters = em.model.get_parameters().as_dict()
-    del parameters["templates"]
-    return {
-        "log_ratio": report.log_ratio,
-        "converged": report.converged,
-        "iterations": em.step,
-        "n_patches": report.n_patches,
-        "n_flat": report.n_flat,
-        "eta": report.eta,
-        "device": str(em.layout.device),
-        **asdict(report.diagnosis),
-        **{name: value.tolist() for name, value in parameters.items()},
-        "restart": report.restart,
-        "restart_log_ratios": report.restart_log_ratios,
-        "history": [
-            {"restart": r.restart, "stage": r.stage, "round": r.round, "log_ratios": r.log_ratios}
-            for r in report.history
-        ],
-    }
+class PrincipalTraining:
+    """The fit has a closed form, so it is done at once and there is nothing to resume."""
+
+    step = 0
+
+    def __init__(self, run: Fitted, patches: Patches, state: RunState) -> None:
+        assert isinstance(run.model, PrincipalTemplates)
+        self.model, self.patches, self.state = run.model, patches, state
+        self.model.fit_(patches, run.background, run.options.seed, run.options.device)
+
+    def run(self, folder: Path, board: Board) -> dict[str, Any]:
+        self.state.save(self.model, [], folder)
+        board.picture("final/templates", image_grid(self.model.templates))
+        log_ratio = float(self.model.match(self.patches).log_ratio.mean())
+        print(f"Mean log ratio {log_ratio:.2f} on {len(self.patches)} patches.")
+        return {"log_ratio": log_ratio, "n_patches": len(self.patches)}

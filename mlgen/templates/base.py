@@ -36,7 +36,7 @@ class TemplateModel(nn.Module, ABC):
         if n_templates * channels * self.size[0] * self.size[1] > MAX_TEMPLATE_NUMBERS:
             raise InputError(
                 f"{n_templates} templates of {format_size(size)} take more than "
-                f"{MAX_TEMPLATE_NUMBERS:,} numbers; lower model.n_templates, model.size or data.size"
+                f"{MAX_TEMPLATE_NUMBERS:,} numbers; lower model.n_templates or data.size"
             )
         self.templates = nn.Parameter(standardize(torch.randn(n_templates, channels, *self.size)))
         self.background: Background = IID()

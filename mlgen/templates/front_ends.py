@@ -46,7 +46,7 @@ class FrontEnd:
 class Downsample(FrontEnd):
     """Average a patch of any higher resolution down to ``resolution`` (height, width)."""
 
-    resolution: Size
+    resolution: tuple[int, ...]
 
     def __post_init__(self) -> None:
         if len(self.resolution) != 2 or min(self.resolution) < 2:
@@ -62,7 +62,7 @@ class Downsample(FrontEnd):
         return down @ (pixels - corner) @ across.T + corner
 
     def output_size(self, size: Size) -> Size:
-        return self.resolution
+        return self.resolution[0], self.resolution[1]
 
     def lift(self, pixels: Tensor, wanted: Tensor) -> Tensor:
         down, across = map(_smooth_inverse, self._averages(pixels))

@@ -82,7 +82,7 @@ class TemplateMixture(TemplateModel):
         ):
             if name != "templates":
                 self.register_buffer(name, value)
-        self.register_buffer("null", torch.tensor([0.5, 1, 0, 1, 1]) if variance else None)
+        self.register_buffer("null", torch.tensor([0.5, 1, 0, 1]) if variance else None)
 
     def _check_warps(self, planes: int) -> None:
         shortest = min(map(min, self.warps.boxes))

@@ -47,7 +47,7 @@ class Poses:
     @classmethod
     def nose(cls) -> "Poses":
         """The scales and rotations of the paper's section 4.3, with all shifts."""
-        return cls(scales=(0.83, 1.0, 1.17), rotations=(-6.7, 0.0, 6.7), shifts=True, overhang=2)
+        return cls(scales=(0.83, 1.0, 1.17), rotations=(-6.7, 0.0, 6.7), shifts=True, overhang=1)
 
     @property
     def warps(self) -> list[tuple[float, float]]:

@@ -18,8 +18,8 @@ from mlgen.templates.poses import Poses
 from mlgen.templates.sphere import standardize
 
 MAX_REFRAMINGS = 10
-# The squared correlation that a pose at the edge of the pose set must win by. It leaves templates
-# upright and centred on what the patches show, unless another frame is clearly better.
+# The squared correlation that a place at the patch's edge must win by, which centres templates on
+# what the patches show. A like penalty on warps would split the patches between tilted templates.
 CENTRING = 0.1
 
 
@@ -68,10 +68,7 @@ def _best(correlations: Tensor, covered: Tensor, penalty: Tensor) -> tuple[Tenso
 
 
 def _eccentricity(chunk: Chunk, layout: Layout) -> Tensor:
-    """(V, 1, Y, X, n) squared distances from the middle of the pose set; 1 at each of its edges."""
-    warps = chunk.sizes.new_tensor(layout.warps.poses.warps)
-    low, high = warps.aminmax(dim=0)
-    turned = ((2 * warps - low - high) / (high - low).where(high > low, 1)).square().sum(1)
+    """(Y, X, n) squared distances from the patch's centre; 1 at the last place along an axis."""
     shifted = []
     for axis, lengths, count in zip(
         (layout.rows, layout.columns), chunk.sizes, chunk.anchors.shape[:2], strict=True
@@ -79,7 +76,7 @@ def _eccentricity(chunk: Chunk, layout: Layout) -> Tensor:
         slack = (lengths - axis.template).clamp(min=1) + 2 * axis.overhang
         centres = lengths.new_tensor(axis.centres(count))[:, None]
         shifted.append(((2 * centres - (lengths - 1)) / slack).square())
-    return turned[:, None, None, None, None] + shifted[0][:, None] + shifted[1]
+    return shifted[0][:, None] + shifted[1]
 
 
 def reframe(templates: Tensor, layout: Layout) -> Tensor:

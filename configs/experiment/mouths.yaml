@@ -1,0 +1,6 @@
+# @package _global_
+# Section 4.6: samples of mouths under each background.
+study:
+  name: mouths
+data:
+  part: mouths

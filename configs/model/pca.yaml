@@ -1,0 +1,2 @@
+# Principal components, with a Gaussian copula over their correlations.
+name: pca

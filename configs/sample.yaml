@@ -1,0 +1,11 @@
+defaults:
+  - sample_schema
+  - command
+  - _self_
+
+hydra:
+  help:
+    header: |
+      mlgen sample: draw n patches from a model, into samples.npy and samples.png.
+
+        mlgen sample checkpoint=RUN_DIR/model.pt n=18
