@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import oracle
 import torch
+from PIL import Image
 from scipy.ndimage import gaussian_filter
 from scipy.optimize import linear_sum_assignment
 
@@ -72,3 +73,16 @@ def random_model(seed, size, poses=None, n_templates=3, channels=1, sigmas=None)
     }
     model.load_state_dict({name: torch.tensor(value) for name, value in values.items()})
     return model.project_()
+
+
+def write_face_set(folder, faces, first_subject=0):
+    """Enlarge 25x25 faces fourfold and list them, two to a subject, with their rough landmarks."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lines = [
+        "image,subject,right_eye_x,right_eye_y,left_eye_x,left_eye_y,nose_x,nose_y,mouth_x,mouth_y"
+    ]
+    for index, face in enumerate(faces):
+        Image.fromarray(face).resize((100, 100), Image.BICUBIC).save(folder / f"{index:02d}.png")
+        lines.append(f"{index:02d}.png,{first_subject + index // 2},30.5,32,69.5,32,50,54,50,72.5")
+    (folder / "landmarks.csv").write_text("\n".join(lines) + "\n")
+    return folder

@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import shlex
 import signal
 import subprocess
@@ -137,6 +138,14 @@ def test_scores_give_poses_in_the_inputs_pixels_and_keep_names_as_text(command, 
         ("train data.path=nowhere", "nowhere does not exist"),
         ("train background.path=nowhere", "nowhere does not exist"),
         ("train resume=nowhere", "state.pt"),
+        ("train experiment=nope", "choose from coarse_faces"),
+        ("train data.root=x", "experiment="),
+        ("train experiment=roc data.path=x", "data.root"),
+        ("train experiment=eyes data.root=nowhere", "nowhere does not exist"),
+        ("train experiment=natural_patches background=iid data.count=50", "natural or clutter"),
+        ("train model=pca poses=nose", "model=pca"),
+        ("train model.resolution=[30,30]", "resolution"),
+        ("sample", "checkpoint"),
         ("score data.path=x", "checkpoint"),
         ("fit", "train, score"),
     ],
@@ -208,10 +217,10 @@ def test_resuming_refuses_other_settings_and_other_data(command, refusal, face_f
     assert "differ" in refusal("train", "resume=run", "data.path=moved")
 
 
-@pytest.mark.parametrize("name", ["train", "score"])
+@pytest.mark.parametrize("name", ["train", "score", "sample"])
 def test_help_lists_the_settings(command, capsys, name):
     assert name in command("--help")
     with pytest.raises(SystemExit) as stop:
         command(name, "--help")
     assert stop.value.code == 0
-    assert "device: auto" in capsys.readouterr().out
+    assert re.search(r"^(checkpoint|resume): null", capsys.readouterr().out, re.MULTILINE)

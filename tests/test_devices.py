@@ -1,6 +1,7 @@
 """What a GPU needs, checked without one."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -40,9 +41,11 @@ def test_fake_tensors_notice_a_tensor_left_on_the_cpu():
 )
 def test_no_tensor_is_left_on_the_cpu(poses, sizes):
     model = random_model(0, (8, 8), poses)
+    null = torch.tensor([0.5, 1, 0, 1])
     patches = as_patches([torch.rand(size) for size in sizes])
     with elsewhere(), torch.no_grad():
         parameters = model.get_parameters().map(lambda value: value.detach().to(META))
+        with_null = replace(parameters, null=null.to(META))
         layout = Layout(patches, model.warps, 3, 1, META, torch.float32, chunk_size=2)
         chunks = list(with_moments(layout.chunks(), layout))
         statistics = e_step(parameters, chunks, layout)
@@ -51,6 +54,7 @@ def test_no_tensor_is_left_on_the_cpu(poses, sizes):
         results = [
             *m_step(parameters, statistics, layout).as_dict().values(),
             *m_step(parameters, statistics, layout, move_templates=False).as_dict().values(),
+            m_step(with_null, e_step(with_null, chunks, layout), layout).null,
             *vars(best).values(),
             inference.posterior(parameters, layout).joint,
             inference.cut_at(patches, where, (8, 8)),
@@ -59,6 +63,21 @@ def test_no_tensor_is_left_on_the_cpu(poses, sizes):
             torch.func.functional_call(model, parameters.as_dict(), (patches,)),
         ]
     assert {result.device for result in results} == {META}
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        mlgen.PrincipalTemplates(3, (8, 8)),
+        mlgen.TemplateMixture(3, (4, 4), front_end=mlgen.Downsample((4, 4))),
+    ],
+    ids=["pca", "coarse"],
+)
+def test_the_other_models_score_without_the_cpu(model):
+    patches = torch.rand(3, 8, 8)
+    with elsewhere(), torch.no_grad():
+        state = {name: value.to(META) for name, value in model.state_dict().items()}
+        assert torch.func.functional_call(model, state, (patches,)).device == META
 
 
 class Waits(TorchDispatchMode):

@@ -72,7 +72,10 @@ class Recorded(Background):
                 f"give it patches of {shape}"
             )
         chosen = torch.randperm(len(self.patches), generator=generator)[:count]
-        return BackgroundSample(standardize(self.patches[chosen].cpu().double()).float())
+        patches = self.patches[chosen].to(
+            "cpu", torch.promote_types(self.patches.dtype, torch.float32)
+        )
+        return BackgroundSample(standardize(patches).float())
 
 
 @dataclass(frozen=True)

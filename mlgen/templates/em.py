@@ -121,7 +121,9 @@ class EM:
         sample = draw_for_fitting(self.background, shape, seeded(self.options.seed))
         self.portable_background = self.background.portable(sample)
         seen = model.front_end.for_windows(model.size)(sample.patches)
-        self.background_sample = replace(sample, patches=standardize(seen))
+        self.background_sample = (
+            sample if seen is sample.patches else replace(sample, patches=standardize(seen))
+        )
         if model.null is not None and sample.variances is None:
             raise InputError(
                 f"model.variance needs photographs to measure variances on, and "

@@ -94,7 +94,8 @@ class PrincipalTemplates(TemplateModel):
         pixels = patches.stack()[~patches.flat()].to(where)
         with full_precision(where), full_precision(torch.device("cpu")):
             units = standardize(pixels.double()).flatten(1)
-            _, spread, directions = torch.linalg.svd(units - units.mean(0), full_matrices=False)
+            # With the mean patch taken out, no template would hold what the patches share.
+            _, spread, directions = torch.linalg.svd(units, full_matrices=False)
             if (spread > 1e-6).sum() < count:
                 raise _too_few(count)
             signs = torch.where(directions[:count] @ units.mean(0) < 0, -1, 1)
