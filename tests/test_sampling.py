@@ -84,7 +84,7 @@ def test_every_model_saves_scores_and_samples_from_its_checkpoint_alone(
     assert torch.equal(loaded(faces), model(faces))
     torch.testing.assert_close(loaded.to(device)(faces).cpu(), model(faces), rtol=1e-3, atol=1e-3)
 
-    command("sample", "checkpoint=model.pt", "n=300", "seed=4", "hydra.run.dir=out")
+    command("sample", "checkpoint=model.pt", "n=300", "seed=4", "device=cpu", "hydra.run.dir=out")
     samples = torch.from_numpy(np.load("out/samples.npy"))
     assert torch.equal(samples, model.sample(300, seed=4)[:, 0])
     assert not torch.equal(samples, model.sample(300, seed=5)[:, 0])

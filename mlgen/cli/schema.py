@@ -110,6 +110,7 @@ class SampleConfig:
     checkpoint: str | None = None
     n: int = 18
     seed: int = 0
+    device: str = "auto"
 
 
 def register_schemas() -> None:

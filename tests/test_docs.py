@@ -1,0 +1,53 @@
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from planted import write_face_set
+from skimage import data
+
+from mlgen.data.faces.parts import PARTS, cut_parts
+from mlgen.data.faces.sets import read_faces
+
+ROOT = Path(__file__).parents[1]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def test_the_python_examples_run_and_tell_eyes_from_mouths(command, faces, face_folder, tmp_path):
+    face_folder.rename("crops")
+    Path("photos").mkdir()
+    Image.fromarray(data.camera()).save("photos/camera.png")
+    root = write_face_set(tmp_path / "training", faces[:70])
+    for line in "".join(blocks("docs/python.md", "sh")).splitlines():
+        command(*shlex.split(line)[1:], f"data.root={root}")
+
+    Path("unknown").mkdir()
+    unseen = read_faces(write_face_set(tmp_path / "unseen", faces[70:]), ["mouth"]).faces
+    for part in ("eyes", "mouths"):
+        for index, patch in enumerate(cut_parts(unseen, PARTS[part].resized((30, 40))).patches):
+            Image.fromarray(patch[0].numpy()).save(f"unknown/{part}{index}.tif")
+
+    names = {}
+    for block in blocks("docs/python.md", "python"):
+        exec(block, names)
+    truth = np.array([name.startswith("eyes") for name in names["unknown"].names])
+    right = names["is_eye"].numpy() == truth
+    assert min(right[truth].mean(), right[~truth].mean()) > 0.8
+
+    for block in blocks("README.md", "python"):
+        exec(block, {})
+
+
+def test_links_lead_to_pages_and_headings_that_exist():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                slugs = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+                assert anchor in slugs, (page, anchor)
