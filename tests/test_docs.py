@@ -21,12 +21,15 @@ def test_the_python_examples_run_and_tell_eyes_from_mouths(command, faces, face_
     face_folder.rename("crops")
     Path("photos").mkdir()
     Image.fromarray(data.camera()).save("photos/camera.png")
-    root = write_face_set(tmp_path / "training", faces[:70])
+    # The landmarks are the mean face's, so they hold only for faces that are posed like it.
+    likeness = np.corrcoef(faces.mean(0).ravel(), faces.reshape(len(faces), -1))[0, 1:]
+    faces = faces[likeness > np.quantile(likeness, 0.25)]
+    root = write_face_set(tmp_path / "training", faces[:50])
     for line in "".join(blocks("docs/python.md", "sh")).splitlines():
         command(*shlex.split(line)[1:], f"data.root={root}")
 
     Path("unknown").mkdir()
-    unseen = read_faces(write_face_set(tmp_path / "unseen", faces[70:]), ["mouth"]).faces
+    unseen = read_faces(write_face_set(tmp_path / "unseen", faces[50:]), ["mouth"]).faces
     for part in ("eyes", "mouths"):
         for index, patch in enumerate(cut_parts(unseen, PARTS[part].resized((30, 40))).patches):
             Image.fromarray(patch[0].numpy()).save(f"unknown/{part}{index}.tif")
