@@ -26,4 +26,7 @@ hydra:
 
       Groups (group=option):
 
-      $APP_CONFIG_GROUPS
+      background: clutter, grf, iid, natural
+      experiment: coarse_faces, eyes, likelihoods, mouths, natural_patches, noses, pca, roc
+      model: correlation, pca
+      poses: none, nose, shifts

@@ -2,6 +2,10 @@
 
 from mlgen import backgrounds
 from mlgen.checkpoints import load, save
+from mlgen.compositions.learner import Learner, compose
+from mlgen.compositions.library import CompositionLibrary
+from mlgen.compositions.primitives import GaborEdges, GradientEdgels, OwnPoints
+from mlgen.compositions.search import LearnOptions
 from mlgen.data.folders import ImageFolder
 from mlgen.data.patch_files import read_patches
 from mlgen.errors import InputError
@@ -14,14 +18,21 @@ from mlgen.templates.principal import PrincipalTemplates
 
 __all__ = [
     "EM",
+    "CompositionLibrary",
     "Downsample",
     "FitOptions",
+    "GaborEdges",
+    "GradientEdgels",
     "ImageFolder",
     "InputError",
+    "LearnOptions",
+    "Learner",
+    "OwnPoints",
     "Poses",
     "PrincipalTemplates",
     "TemplateMixture",
     "backgrounds",
+    "compose",
     "fit",
     "load",
     "read_patches",

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from mlgen.compositions.library import CompositionLibrary
+from mlgen.compositions.primitives import PRIMITIVES
 from mlgen.errors import InputError, first_line
 from mlgen.files import PathLike, write_atomically
 from mlgen.templates.backgrounds import GRF, IID, Recorded
@@ -17,58 +19,70 @@ from mlgen.templates.principal import PrincipalTemplates
 
 FORMAT = "mlgen"
 VERSION = 1
-KINDS: dict[str, type[TemplateModel]] = {
+Model = TemplateModel | CompositionLibrary
+KINDS: dict[str, type[Model]] = {
+    "composition_library": CompositionLibrary,
     "template_mixture": TemplateMixture,
     "principal_templates": PrincipalTemplates,
 }
 BACKGROUNDS = {kind.name: kind for kind in (IID, GRF, Recorded)}
 
 
-def save(model: TemplateModel, path: PathLike) -> None:
-    """Put the model's templates back on the sphere, and write it to ``path`` atomically."""
+def save(model: Model, path: PathLike) -> None:
+    """Write a model to ``path`` atomically. Templates are first put back on the sphere."""
     write(describe(model), path)
 
 
-def load(path: PathLike) -> TemplateModel:
+def load(path: PathLike) -> Model:
     """The model in a checkpoint file or a run's folder, on the CPU. No code in it is run."""
     path = Path(path).expanduser()
-    path = path / "model.pt" if path.is_dir() else path
+    if path.is_dir():
+        path /= "library.pt" if (path / "library.pt").exists() else "model.pt"
     checkpoint = read(path)
     if (kind := KINDS.get(checkpoint.get("kind", ""))) is None:
         raise InputError(f"{path} holds a kind of model that this mlgen lacks; upgrade mlgen")
     try:
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             model = kind.from_config(checkpoint["config"])
-        model.to(checkpoint["state_dict"]["templates"].dtype)
+        model.to(next(iter(checkpoint["state_dict"].values())).dtype)
         model.load_state_dict(checkpoint["state_dict"])
-        background = dict(checkpoint["background"])
-        model.background = BACKGROUNDS[background.pop("name")](**background)
+        if isinstance(model, TemplateModel):
+            background = dict(checkpoint["background"])
+            model.background = BACKGROUNDS[background.pop("name")](**background)
         model.metadata = checkpoint["metadata"]
         _check_finite(model)
-    except (KeyError, TypeError, RuntimeError, ValueError) as error:
+    except (KeyError, StopIteration, TypeError, RuntimeError, ValueError) as error:
         raise InputError(
             f"{path} is damaged ({first_line(error)}); use another copy, or train again"
         ) from error
     return model
 
 
-def describe(model: TemplateModel) -> dict[str, Any]:
+def describe(model: Model) -> dict[str, Any]:
     """A model as the contents of a checkpoint."""
     kind = next((name for name, kind in KINDS.items() if isinstance(model, kind)), None)
     if kind is None:
         raise InputError(f"cannot save a {type(model).__name__}; pass the mlgen model inside it")
-    if type(model.background) not in BACKGROUNDS.values():
-        raise InputError("model.background must be IID, GRF or Recorded to be saved; fit sets it")
     _check_finite(model)
-    state = model.project_().state_dict()
+    extra = {}
+    if isinstance(model, TemplateModel):
+        if type(model.background) not in BACKGROUNDS.values():
+            raise InputError(
+                "model.background must be IID, GRF or Recorded to be saved; fit sets it"
+            )
+        extra["background"] = {"name": model.background.name, **vars(model.background)}
+        model.project_()
+    elif type(model.primitives) not in PRIMITIVES.values():
+        raise InputError("only mlgen's own primitives can be saved; pass yours as OwnPoints")
+    state = model.state_dict()
     return {
         "format": FORMAT,
         "version": VERSION,
         "kind": kind,
         "config": model.get_config(),
         "state_dict": {name: value.to("cpu", copy=True) for name, value in state.items()},
-        "background": {"name": model.background.name, **vars(model.background)},
         "metadata": model.metadata,
+        **extra,
     }
 
 
@@ -114,7 +128,7 @@ def read(path: Path) -> dict[str, Any]:
     return checkpoint
 
 
-def _check_finite(model: TemplateModel) -> None:
+def _check_finite(model: Model) -> None:
     for name, value in model.state_dict().items():
         if not value.isfinite().all():
             raise InputError(f"model.{name} holds NaN or infinity; such a model is of no use")

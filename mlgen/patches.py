@@ -57,6 +57,16 @@ class Patches:
             raise InputError("the patches differ in size, so they cannot be stacked; resize them")
         return self.groups[0].pixels
 
+    def unstacked(self) -> list[Tensor]:
+        """The (C, H, W) patches, in order."""
+        rows = {i: row for g in self.groups for i, row in zip(g.indices, g.pixels, strict=True)}
+        return [rows[index] for index in range(len(self))]
+
+    def spread(self, count: int) -> Tensor:
+        """An (N,) mask of up to ``count`` patches from across the set."""
+        every, numbers = max(1, len(self) // count), torch.arange(len(self))
+        return (numbers % every == 0) & (numbers < every * count)
+
     def describe(self, index: int) -> str:
         """What to call a patch in a message."""
         return f"patch {index}" if self.names is None else self.names[index]

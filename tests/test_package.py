@@ -15,7 +15,7 @@ LAYERS = [
     {"experiments", "reporting"},
     {"__init__", "backgrounds"},
     {"data", "checkpoints"},
-    {"templates"},
+    {"templates", "compositions"},
     {"devices", "errors", "files", "patches"},
 ]
 
@@ -26,13 +26,16 @@ def layer(name):
 
 def test_imports_point_one_way():
     for path in (ROOT / "mlgen").rglob("*.py"):
-        own = layer(path.relative_to(ROOT / "mlgen").parts[0].removesuffix(".py"))
+        top = path.relative_to(ROOT / "mlgen").parts[0].removesuffix(".py")
+        own = layer(top)
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 package, *rest = (getattr(node, "module", None) or node.names[0].name).split(".")
                 assert package not in ("hydra", "omegaconf") or own == 0, path
                 if package == "mlgen":
-                    assert layer(rest[0] if rest else node.names[0].name) >= own, path
+                    imported = rest[0] if rest else node.names[0].name
+                    assert layer(imported) >= own, path
+                    assert {imported, top} != {"templates", "compositions"}, path
 
 
 def test_importing_mlgen_is_light():

@@ -1,8 +1,15 @@
 """Library objects from their settings."""
 
-from mlgen.checkpoints import load
+from dataclasses import replace
+from typing import Any
+
+from mlgen.checkpoints import Model, load
 from mlgen.cli.schema import BackgroundConfig, DataConfig, PosesConfig, TrainConfig
+from mlgen.cli.settings import typed_keys
+from mlgen.compositions.library import CompositionLibrary
+from mlgen.compositions.primitives import OwnPoints, Primitives
 from mlgen.data.patch_files import PatchFiles, read_patches
+from mlgen.data.point_files import read_points
 from mlgen.errors import InputError
 from mlgen.patches import Patches
 from mlgen.templates.backgrounds import GRF, IID, Background, Clutter, Natural
@@ -26,10 +33,38 @@ def build_files(data: DataConfig) -> PatchFiles:
     return files
 
 
-def load_checkpoint(path: str | None) -> TemplateModel:
+def build_input(data: DataConfig, primitives: Primitives) -> PatchFiles:
+    """What a library over ``primitives`` takes: images, or tables of points."""
+    if not isinstance(primitives, OwnPoints):
+        return build_files(data)
+    if data.path is None or data.size is not None or data.key is not None:
+        raise InputError("points need data.path, an .npz of tables, and no data.size or data.key")
+    return read_points(data.path)
+
+
+def as_trained(data: DataConfig, metadata: dict[str, Any]) -> DataConfig:
+    """Resize as the checkpoint's run did, unless the user said otherwise."""
+    if data.size is None and "data.size" not in typed_keys():
+        return replace(data, size=metadata.get("data_size"))
+    return data
+
+
+def load_checkpoint(path: str | None) -> Model:
     if path is None:
-        raise InputError("checkpoint is not set; name the model.pt of a training run")
+        raise InputError("checkpoint is not set; name the model.pt or library.pt of a run")
     return load(path)
+
+
+def load_templates(path: str | None) -> TemplateModel:
+    if not isinstance(model := load_checkpoint(path), TemplateModel):
+        raise InputError(f"{path} holds a library of compositions; use mlgen parse")
+    return model
+
+
+def load_library(path: str | None) -> CompositionLibrary:
+    if not isinstance(model := load_checkpoint(path), CompositionLibrary):
+        raise InputError(f"{path} holds templates; use mlgen score")
+    return model
 
 
 def build_model(config: TrainConfig, patches: Patches) -> TemplateModel:

@@ -24,15 +24,19 @@ from mlgen.errors import InputError, first_line
 COMMANDS = {
     "train": "learn templates from image patches",
     "score": "score patches with a checkpoint",
-    "sample": "draw patches from a checkpoint",
+    "sample": "draw from a checkpoint",
+    "compose": "learn a hierarchy of parts from edges",
+    "parse": "turn images into parse trees and features",
 }
+# Both commands that learn take experiment= from one folder.
+COMPOSE_EXPERIMENTS = ("cats", "digits", "letters")
 EXPECTED = (InputError, OSError, OutOfMemoryError, HydraException, OmegaConfBaseException)
 
 
 def main() -> None:
     command, *arguments = sys.argv[1:] or ["--help"]
     if command in ("-h", "--help"):
-        listed = "\n".join(f"  {name:<8}{summary}" for name, summary in COMMANDS.items())
+        listed = "\n".join(f"  {name:<9}{summary}" for name, summary in COMMANDS.items())
         print(
             f"usage: mlgen COMMAND [key=value ...]\n\n{listed}\n\nmlgen COMMAND --help says more."
         )
@@ -41,7 +45,16 @@ def main() -> None:
     elif command not in COMMANDS:
         sys.exit(f"mlgen: {command!r} is not a command; use one of {', '.join(COMMANDS)}")
     else:
+        _check_experiments(command, arguments)
         _run(command, arguments)
+
+
+def _check_experiments(command: str, arguments: list[str]) -> None:
+    for key, _, name in (argument.partition("=") for argument in arguments):
+        owner = "compose" if name in COMPOSE_EXPERIMENTS else "train"
+        known = name in (file.stem for file in (config_folder() / "experiment").iterdir())
+        if key == "experiment" and known and owner != command:
+            sys.exit(f"mlgen: experiment={name} belongs to another command; use mlgen {owner}")
 
 
 def config_folder() -> Path:

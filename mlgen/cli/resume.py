@@ -3,6 +3,7 @@
 from mlgen.cli.settings import Settings
 from mlgen.errors import InputError
 
+LENGTH_KEYS = ("fit.max_iter", "fit.tol", "fit.n_init")
 # These may differ on resuming. Data may move, as its content is checked.
 CHANGEABLE = (
     "resume",
@@ -10,11 +11,10 @@ CHANGEABLE = (
     "data.path",
     "data.root",
     "background.path",
-    "fit.max_iter",
-    "fit.tol",
-    "fit.n_init",
+    *LENGTH_KEYS,
     "fit.chunk_size",
     "fit.save_seconds",
+    "learn.save_seconds",
 )
 
 

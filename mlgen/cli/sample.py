@@ -1,16 +1,19 @@
 """``mlgen sample``"""
 
-import io
-
-import numpy as np
+import torch
+from matplotlib.figure import Figure
 from omegaconf import DictConfig
+from torch import Tensor
+from torch.nn.functional import pad
 
 from mlgen.cli.build import load_checkpoint
 from mlgen.cli.output import claim, output_folder, refuse_to_overwrite
 from mlgen.cli.schema import SampleConfig
 from mlgen.cli.settings import read_settings, to_config, to_object
+from mlgen.compositions.library import CompositionLibrary
 from mlgen.devices import resolve_device
-from mlgen.files import write_atomically
+from mlgen.files import write_array
+from mlgen.reporting.compositions import samples_figure
 from mlgen.reporting.figures import image_grid, save_picture
 
 RESULTS = ("samples.npy", "samples.png")
@@ -22,10 +25,15 @@ def run(hydra_config: DictConfig) -> None:
     config = to_object(settings, SampleConfig)
     refuse_to_overwrite(folder, RESULTS)
     model = load_checkpoint(config.checkpoint).to(resolve_device(config.device))
-    samples = model.sample(config.n, config.seed).cpu()
-    stack = io.BytesIO()
-    np.save(stack, samples.squeeze(1).float().numpy())
+    picture: Tensor | Figure
+    if isinstance(model, CompositionLibrary):
+        tables = [rows.cpu() for rows in model.sample(config.n, config.seed)]
+        array = torch.cat([pad(rows, (1, 0), value=index) for index, rows in enumerate(tables)])
+        picture = samples_figure(model, tables[:MAX_PICTURED])
+    else:
+        samples = model.sample(config.n, config.seed).cpu()
+        array, picture = samples.squeeze(1), image_grid(samples[:MAX_PICTURED], columns=6)
     with claim(folder, RESULTS, to_config(settings, SampleConfig)):
-        write_atomically(folder / "samples.npy", stack.getvalue())
-        save_picture(image_grid(samples[:MAX_PICTURED], columns=6), folder / "samples.png")
+        write_array(folder / "samples.npy", array.float().numpy())
+        save_picture(picture, folder / "samples.png")
     print(f"Results: {folder / 'samples.png'} and samples.npy")

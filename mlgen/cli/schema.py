@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from hydra.core.config_store import ConfigStore
 
+from mlgen.compositions.library import GROUPINGS
+from mlgen.compositions.search import LearnOptions
 from mlgen.templates.backgrounds import GRF, Natural
 from mlgen.templates.em import FitOptions
 
@@ -113,8 +115,65 @@ class SampleConfig:
     device: str = "auto"
 
 
+@dataclass
+class ComposeDataConfig(DataConfig):
+    root: str | None = None
+
+
+@dataclass
+class ComposeStudyConfig:
+    name: str | None = None
+    font: str = "DejaVuSans"
+
+
+@dataclass
+class PrimitivesConfig:
+    """What is left out takes the source's own default."""
+
+    name: str = "gradient"
+    spacing: float | None = None
+    threshold: float | None = None
+    n_types: int | None = None
+
+
+@dataclass
+class LearnConfig:
+    unmodelled: float = LearnOptions.unmodelled
+    max_compositions: int = LearnOptions.max_compositions
+    spare_iterations: int = LearnOptions.spare_iterations
+    charge: float = LearnOptions.charge
+    coverage: float = LearnOptions.coverage
+    branches: int = LearnOptions.branches
+    areas: int = LearnOptions.areas
+    repair_iterations: int = LearnOptions.repair_iterations
+    save_seconds: float = 10.0
+
+
+@dataclass
+class ComposeConfig:
+    data: ComposeDataConfig = field(default_factory=ComposeDataConfig)
+    primitives: PrimitivesConfig = field(default_factory=PrimitivesConfig)
+    learn: LearnConfig = field(default_factory=LearnConfig)
+    study: ComposeStudyConfig = field(default_factory=ComposeStudyConfig)
+    seed: int = 0
+    device: str = "auto"
+    resume: str | None = None
+
+
+@dataclass
+class ParseConfig:
+    checkpoint: str | None = None
+    data: DataConfig = field(default_factory=DataConfig)
+    groupings: int = GROUPINGS
+    overlays: int = 32
+    seed: int = 0
+    device: str = "auto"
+
+
 def register_schemas() -> None:
     store = ConfigStore.instance()
     store.store("train_schema", TrainConfig)
     store.store("score_schema", ScoreConfig)
     store.store("sample_schema", SampleConfig)
+    store.store("compose_schema", ComposeConfig)
+    store.store("parse_schema", ParseConfig)

@@ -1,13 +1,11 @@
 """``mlgen score``"""
 
-from dataclasses import replace
-
 from omegaconf import DictConfig
 
-from mlgen.cli.build import build_files, load_checkpoint
+from mlgen.cli.build import as_trained, build_files, load_templates
 from mlgen.cli.output import claim, output_folder, refuse_to_overwrite
 from mlgen.cli.schema import ScoreConfig
-from mlgen.cli.settings import read_settings, to_config, to_object, typed_keys
+from mlgen.cli.settings import read_settings, to_config, to_object
 from mlgen.devices import resolve_device
 from mlgen.reporting.tables import write_scores
 
@@ -19,12 +17,8 @@ def run(hydra_config: DictConfig) -> None:
     config = to_object(settings, ScoreConfig)
     refuse_to_overwrite(folder, [SCORES])
     device = resolve_device(config.device)
-    model = load_checkpoint(config.checkpoint).to(device)
-
-    data = config.data
-    if data.size is None and "data.size" not in typed_keys():
-        data = replace(data, size=model.metadata.get("data_size"))
-    files = build_files(data)
+    model = load_templates(config.checkpoint).to(device)
+    files = build_files(as_trained(config.data, model.metadata))
     matches = model.match(files, config.chunk_size)
     with claim(folder, [SCORES], to_config(settings, ScoreConfig)):
         write_scores(folder / SCORES, files, matches)

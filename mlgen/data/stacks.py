@@ -1,6 +1,7 @@
 """Patches saved as .npy, .npz or .pt."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,17 @@ def read_stack(path: Path, key: str | None = None) -> list[np.ndarray]:
             f"{path} is truncated, damaged or holds pickled objects; save plain arrays or "
             "tensors to it again"
         ) from error
+
+
+def read_labels(path: Path, count: int) -> np.ndarray:
+    """The ``labels`` array of an archive whose stack has been read."""
+    labels = None
+    if path.suffix.lower() == ".npz" and path.is_file():
+        with suppress(KeyError, ValueError):
+            labels = np.load(path)["labels"]
+    if labels is None or labels.size != count:
+        raise InputError(f"{path} lacks labels; give an .npz with images, and {count} labels")
+    return labels.ravel()
 
 
 def _load(path: Path) -> Any:

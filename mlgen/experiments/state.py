@@ -1,27 +1,28 @@
 """state.pt: a checkpoint of the model so far, with what it takes to continue its run."""
 
-from dataclasses import dataclass, field
+import sys
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mlgen import checkpoints
 from mlgen.errors import InputError
-from mlgen.templates.base import TemplateModel
-from mlgen.templates.history import StageResult
 
 STATE = "state.pt"
 
 
 @dataclass(frozen=True)
 class RunState:
+    command: str
     settings: dict[str, Any]  # by dotted key
-    fingerprints: dict[str, str]  # of the data and of the background
-    history: list[StageResult] = field(default_factory=list)
+    fingerprints: dict[str, str]  # of the input
+    history: Any = None  # plain values, which only the command's learner understands
 
-    def save(self, model: TemplateModel, history: list[StageResult], folder: Path) -> None:
-        training = vars(self) | {"history": [result.as_dict() for result in history]}
-        checkpoint = checkpoints.describe(model) | {"training": training}
-        checkpoints.write(checkpoint, folder / STATE)
+    def save(self, model: checkpoints.Model, history: Any, folder: Path) -> None:
+        training = vars(self) | {"history": history}
+        checkpoints.write(checkpoints.describe(model) | {"training": training}, folder / STATE)
 
     @classmethod
     def load(cls, folder: Path) -> "RunState":
@@ -30,5 +31,19 @@ class RunState:
         training = checkpoints.read(folder / STATE).get("training")
         if training is None:
             raise InputError(f"{folder / STATE} holds a model but no run; start a new run")
-        history = [StageResult.from_dict(result) for result in training["history"]]
-        return cls(training["settings"], training["fingerprints"], history)
+        return cls(**training)
+
+
+def run_saving(iterations: Iterable[object], save: Callable[[], None], seconds: float) -> None:
+    """Run the iterations. Save after the first, at intervals after that, and on Ctrl-C."""
+    saved_at = None
+    try:
+        for _ in iterations:
+            if saved_at is None or time.monotonic() - saved_at >= seconds:
+                saved_at = time.monotonic()
+                save()
+    except KeyboardInterrupt:
+        if saved_at is not None:
+            save()
+            print("Interrupted; the state is saved, and resume= continues it.", file=sys.stderr)
+        raise

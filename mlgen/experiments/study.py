@@ -4,7 +4,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from matplotlib.figure import Figure
-from torch import Tensor
 
 from mlgen.errors import InputError
 from mlgen.patches import Patches
@@ -58,9 +57,6 @@ class Study:
 
     def examples(self, count: int = 16) -> Section:
         """Training patches from across the set."""
-        by_index: dict[int, Tensor] = {}
-        wanted = range(0, len(self.patches), max(1, len(self.patches) // count))[:count]
-        for group in self.patches.groups:
-            by_index |= {i: group.pixels[row] for row, i in enumerate(group.indices) if i in wanted}
-        title = f"Training patches ({len(wanted)} of {len(self.patches):,})"
-        return Section(title, [by_index[index] for index in wanted], columns=16)
+        shown = self.patches.select(self.patches.spread(count)).unstacked()
+        title = f"Training patches ({len(shown)} of {len(self.patches):,})"
+        return Section(title, shown, columns=16)

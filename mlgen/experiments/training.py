@@ -1,18 +1,19 @@
 """A training run: EM's records go to the terminal, TensorBoard and the run's folder."""
 
-import sys
-import time
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from mlgen.experiments.state import RunState
+from mlgen.experiments.state import RunState, run_saving
 from mlgen.experiments.study import Fitted
 from mlgen.patches import Patches
 from mlgen.reporting.board import Board
 from mlgen.reporting.figures import image_grid
 from mlgen.reporting.progress import with_progress_bar
-from mlgen.templates.em import EM
+from mlgen.templates.base import TemplateModel
+from mlgen.templates.em import EM, Iteration
+from mlgen.templates.history import StageResult
 from mlgen.templates.principal import PrincipalTemplates
 from mlgen.templates.report import FitReport
 
@@ -21,32 +22,32 @@ class MixtureTraining:
     """Making one checks the input; ``run`` does the work and returns the metrics."""
 
     def __init__(self, run: Fitted, patches: Patches, state: RunState, save_seconds: float) -> None:
-        self.em = EM(run.mixture, patches, run.background, run.options, state.history)
+        history = [StageResult.from_dict(result) for result in state.history or ()]
+        self.em = EM(run.mixture, patches, run.background, run.options, history)
         self.step, self.state, self.save_seconds = self.em.step, state, save_seconds
 
     def run(self, folder: Path, board: Board) -> dict[str, Any]:
-        em, saved_at = self.em, None
-        try:
-            for iteration in with_progress_bar(em):
-                board.record(iteration, em)
-                if saved_at is None or time.monotonic() - saved_at >= self.save_seconds:
-                    board.flush()  # so that a resumed run's curves have no gap
-                    self._save(folder)
-                    saved_at = time.monotonic()
-        except KeyboardInterrupt:
-            if em.history:
-                self._save(folder)
-                print(f"Interrupted; the state is saved in {folder} for resume=.", file=sys.stderr)
-            raise
+        em = self.em
+
+        def save() -> None:
+            board.flush()  # so that a resumed run's curves have no gap
+            self._save(em.snapshot(), folder)
+
+        run_saving(self._recorded(board), save, self.save_seconds)
         report = em.finish()
-        self.state.save(em.model, em.history, folder)
+        self._save(em.model, folder)
         board.record_fit(em)
         board.text("report", str(report))
         print(report)
         return self._metrics(report)
 
-    def _save(self, folder: Path) -> None:
-        self.state.save(self.em.snapshot(), self.em.history, folder)
+    def _recorded(self, board: Board) -> Iterator[Iteration]:
+        for iteration in with_progress_bar(self.em):
+            board.record(iteration, self.em)
+            yield iteration
+
+    def _save(self, model: TemplateModel, folder: Path) -> None:
+        self.state.save(model, [result.as_dict() for result in self.em.history], folder)
 
     def _metrics(self, report: FitReport) -> dict[str, Any]:
         parameters = self.em.model.get_parameters().as_dict()

@@ -1,0 +1,26 @@
+# Types and default values are in mlgen/cli/schema.py.
+defaults:
+  - compose_schema
+  - command
+  - _self_
+  - primitives: gradient
+  - experiment: null
+
+hydra:
+  help:
+    header: |
+      mlgen compose: learn a hierarchy of shared parts from edges, into library.pt.
+
+        mlgen compose experiment=letters               the alphabet; needs no data
+        mlgen compose data.path=shapes                 your own images
+        mlgen compose data.path=points.npz primitives=points
+        mlgen compose experiment=cats data.root=DIR    see docs/compositions.md
+        mlgen compose resume=RUN_DIR                   continue a run
+
+      data.path is a folder of images, or a .npy, .npz or .pt stack. The radii and the number of
+      layers follow from the data, and so does primitives.spacing if it is left out.
+
+      Groups (group=option):
+
+      experiment: cats, digits, letters
+      primitives: gabor, gradient, points

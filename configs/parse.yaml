@@ -1,0 +1,14 @@
+defaults:
+  - parse_schema
+  - command
+  - _self_
+
+hydra:
+  help:
+    header: |
+      mlgen parse: write each image's trees to parses.json and its features to features.npy.
+
+        mlgen parse checkpoint=RUN_DIR/library.pt data.path=images
+
+      The first overlays images are also drawn, under overlays/. Left out, data.size is what the
+      library was learned with. Fewer groupings are faster, and noisier.

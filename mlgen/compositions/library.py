@@ -1,0 +1,125 @@
+"""The model that users hold: layers of compositions over a source of primitives."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from mlgen.compositions.draws import Draws
+from mlgen.compositions.elements import Elements
+from mlgen.compositions.features import feature_counts, pooled_features
+from mlgen.compositions.inference import climb
+from mlgen.compositions.layer import Layer, Scale
+from mlgen.compositions.parses import Parse, find_trees
+from mlgen.compositions.primitives import PRIMITIVES, Primitives
+from mlgen.compositions.sampling import sample_points
+from mlgen.compositions.trees import unroll
+from mlgen.devices import full_precision
+from mlgen.errors import InputError
+from mlgen.patches import Patches
+
+GROUPINGS = 8
+MAX_GROUPINGS = 64
+MAX_SAMPLES = 10_000
+
+
+class CompositionLibrary(nn.Module):
+    """Turns images into pooled features or parse trees. ``mlgen.compose`` learns one.
+
+    Images are an (N, H, W) or (N, 1, H, W) stack, or a list or ``Dataset`` of any sizes. With
+    ``OwnPoints`` they are (n, 3) tables. An image's result depends on it and the seed alone.
+
+    Attributes:
+        layers: from the bottom up. ``layers[0]`` is layer 1, whose children are primitives.
+        metadata: plain values that are saved with the library.
+    """
+
+    def __init__(self, primitives: Primitives, layers: Sequence[Layer]) -> None:
+        super().__init__()
+        self.primitives = primitives
+        self.layers: Sequence[Layer] = nn.ModuleList(layers)  # type: ignore[assignment]
+        self.metadata: dict[str, Any] = {}
+
+    @property
+    def feature_counts(self) -> list[int]:
+        """How many of the features come from each layer, from the bottom up."""
+        return feature_counts(self.layers)
+
+    @torch.no_grad()
+    def forward(self, images: Any, groupings: int = GROUPINGS, seed: int = 0) -> Tensor:
+        """(N, F) pooled features. They are not differentiable: edges are picked, not weighed."""
+        data, like = self.primitives.read(images), self.layers[0].priors
+        features = like.new_zeros(len(data), sum(self.feature_counts))
+        with full_precision(like.device):
+            for indices, ladder, _ in self._ladders(data, groupings, seed):
+                features[indices] = pooled_features(self.layers, ladder, groupings)
+        return features
+
+    def parse(self, images: Any, groupings: int = GROUPINGS, seed: int = 0) -> list[Parse]:
+        """Each image's trees after top-down repair, with its primitives and features."""
+        parses = dict(self.iter_parses(images, groupings, seed))
+        return [parses[index] for index in range(len(parses))]
+
+    @torch.no_grad()
+    def iter_parses(
+        self, images: Any, groupings: int = GROUPINGS, seed: int = 0
+    ) -> Iterator[tuple[int, Parse]]:
+        """Each image's index and parse as soon as it is ready. Images of one size come together."""
+        data, levels = self.primitives.read(images), unroll(self.layers)
+        for indices, ladder, origins in self._ladders(data, groupings, seed):
+            with full_precision(origins.device):
+                trees = find_trees(self.layers, levels, ladder, groupings, origins)
+                features = pooled_features(self.layers, ladder, groupings).cpu()
+            points = ladder[0][::groupings]
+            rows = [points.centres + origins[:, None], points.evidence.argmax(2, keepdim=True)]
+            tables = torch.cat(rows, 2)[points.present].cpu().split(points.present.sum(1).tolist())
+            for index, found, table, row in zip(indices, trees, tables, features, strict=True):
+                yield index, Parse(tuple(found), table, row)
+
+    @torch.no_grad()
+    def sample(self, n: int, seed: int = 0, clutter: bool = False) -> list[Tensor]:
+        """``n`` tables of primitives, with rows of x, y and type about a root at (0, 0).
+
+        Args:
+            clutter: whether every node also draws from its Poisson branch.
+        """
+        if not 1 <= n <= MAX_SAMPLES:
+            raise InputError(f"n={n}: give 1 to {MAX_SAMPLES:,} samples")
+        draws = Draws(self.layers[0].priors.device, seed, "sample")
+        return sample_points(self.layers, n, clutter, draws)
+
+    def get_config(self) -> dict[str, Any]:
+        """Plain values from which ``from_config`` makes a library of the same shape."""
+        return {
+            "primitives": {"name": self.primitives.name, **vars(self.primitives)},
+            "layers": [{"size": len(layer), **asdict(layer.scale)} for layer in self.layers],
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        settings = dict(config["primitives"])
+        primitives = PRIMITIVES[settings.pop("name")](**settings)
+        layers: list[Layer] = []
+        for scale in map(dict, config["layers"]):
+            size, n_types = scale.pop("size"), len(layers[-1]) if layers else primitives.n_types
+            layers.append(Layer.blank(Scale(**scale), size, n_types, torch.device("cpu")))
+        return cls(primitives, layers)
+
+    def extra_repr(self) -> str:
+        return repr(self.primitives)
+
+    def _ladders(
+        self, data: Patches, groupings: int, seed: int
+    ) -> Iterator[tuple[list[int], list[Elements], Tensor]]:
+        """For one batch after another: the images' indices, their instances and their origins."""
+        if not 1 <= groupings <= MAX_GROUPINGS:
+            raise InputError(f"groupings={groupings}: give 1 to {MAX_GROUPINGS}")
+        like = self.layers[0].priors
+        for batch in self.primitives.batches(data, groupings, seed, like.device):
+            start = 0
+            for points in batch.points.batches(groupings):
+                rows = slice(start, start := start + len(points) // groupings)
+                ladder = climb(self.layers, points.to(like.dtype), groupings, seed)
+                yield batch.indices[rows], ladder, batch.origins[rows]

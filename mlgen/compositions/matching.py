@@ -1,0 +1,161 @@
+"""Bottom-up matching: every composition's best instance in every area.
+
+Large tensors are (children, members, compositions, areas), so that reductions over the two small
+axes run along contiguous memory.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mlgen.compositions.elements import chunk_numbers
+from mlgen.compositions.gaussians import determinant, identity, inverse, times
+from mlgen.compositions.grouping import Areas
+from mlgen.compositions.layer import Layer
+
+ANCHORS = 4
+CLUTTER_REACH = 3.0  # in deviations; the clutter's density stays level beyond it
+GREEDY_ROUNDS = 4
+TINY = 1e-20
+
+
+@dataclass(frozen=True)
+class Instances:
+    """C compositions in A areas. Positions are relative to the area's centre."""
+
+    log_ratios: Tensor  # (A, C) against pure clutter, with the root integrated out
+    roots: Tensor  # (A, C, 2) the posterior mean
+    root_covariances: Tensor  # (A, C, 2, 2)
+    members: Tensor  # (A, C, K) the member that each child took, or -1
+    votes: Tensor  # (A, C, K, 2) where that member puts the root
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Every child against every member: (K, E, C, A), or shapes that broadcast to it."""
+
+    gains: Tensor  # of matching them, if the root is at their vote
+    x: Tensor  # the vote
+    y: Tensor
+
+    def at(self, root: Tensor, precisions: Tensor) -> Tensor:
+        """The gains with the roots at (C, A, 2), under (K, C, 2, 2) precisions."""
+        xx, xy, _, yy = precisions.flatten(-2).permute(2, 0, 1)[:, :, None, :, None]
+        dx, dy = self.x - root[..., 0].contiguous(), self.y - root[..., 1].contiguous()
+        gains = torch.addcmul(self.gains, dx, (dx * (-0.5 * xx)).addcmul_(dy, -xy))
+        return gains.addcmul_(dy.square_(), -0.5 * yy)
+
+
+def match(layer: Layer, areas: Areas) -> Instances:
+    """Children must be packed at the front of each composition, as learning leaves them."""
+    used = max(1, int(layer.n_children.max()))
+    step = max(1, chunk_numbers(areas.places.device) // (len(layer) * used * 6))
+    # Areas with few members go together, so that little work is spent on padding.
+    order = areas.counts.argsort(stable=True)
+    parts = []
+    for rows in order.split(step):
+        chunk = areas[rows]
+        width = int(chunk.counts.max()) if len(rows) else 1
+        counts, *members = vars(chunk).values()
+        parts.append(match_chunk(layer, Areas(counts, *(m[:, :width] for m in members)), used))
+    columns = zip(*(vars(part).values() for part in parts), strict=True)
+    back = order.argsort()
+    return Instances(*(torch.cat(column)[back] for column in columns))
+
+
+def match_chunk(layer: Layer, areas: Areas, used: int) -> Instances:
+    """Try a few pairs as anchors of the root; then match greedily and refit the root, twice."""
+    covariances = layer.covariances[:, :used].transpose(0, 1)
+    pairs = _pairs(layer, areas, used)
+    widened = inverse(covariances + 0.5 * layer.scale.slack**2 * identity(covariances))
+    root = _best_anchor(pairs, widened, layer.scale.root_spread)
+    first = _score(layer, areas, pairs, greedy_pairs(pairs.at(root, widened)))
+    gains = pairs.at(first.roots.transpose(0, 1), inverse(covariances))
+    return _score(layer, areas, pairs, greedy_pairs(gains))
+
+
+def greedy_pairs(gains: Tensor) -> Tensor:
+    """(K, ...) the column that each row takes, or -1, from (K, E, ...) gains.
+
+    Each round takes the positive pairs that are best in both their row and their column.
+    """
+    rows, columns = gains.shape[:2]
+    numbers = torch.arange(rows * columns, dtype=torch.int32, device=gains.device)
+    numbers = numbers.view(rows, columns, *[1] * (gains.ndim - 2))
+    # A pair's number breaks ties, and can be read back from the largest key.
+    keys = (gains.clamp(0, 200) * (2**23 // (rows * columns))).int()
+    keys = keys * (rows * columns) + numbers * keys.sign()
+    taken = torch.full_like(keys[:, 0], -1)
+    for remaining in reversed(range(GREEDY_ROUNDS)):
+        best, of_column = keys.amax(1), keys.amax(0)
+        column = best % columns
+        wins = (best > 0) & (of_column.gather(0, column.long()) == best)
+        taken = torch.where(wins, column, taken)
+        if remaining:
+            row = (of_column // columns % rows).long()
+            keys *= (~wins).int()[:, None]
+            keys *= (best.gather(0, row) != of_column).int()[None]
+    return taken.long()
+
+
+def _pairs(layer: Layer, areas: Areas, used: int) -> Pairs:
+    types = layer.types[:, :used].transpose(0, 1)[:, None]
+    evidence = areas.evidence.permute(1, 2, 0)
+    fits = (types @ evidence.contiguous()).clamp_(min=TINY)
+    roots = areas.roots.permute(3, 1, 2, 0)
+    if roots.shape[2] == 1:
+        x, y = roots.contiguous()
+    else:  # the branches of an OR agree on one position, in proportion to their evidence
+        x, y = (types @ (evidence * along).contiguous() / fits for along in roots)
+
+    variance = layer.scale.spread**2
+    distances = (areas.places.square().sum(2) / variance).clamp(max=CLUTTER_REACH**2)
+    of_member = (distances / 2 + math.log(variance)).masked_fill(~areas.present, -1e4)
+    of_child = (
+        layer.presence.logit().clamp(min=-1e4)
+        - 0.5 * determinant(layer.covariances).log()
+        - layer.clutter_rates.log()[:, None]
+    )
+    gains = fits.log_().add_(of_child.T[:used, None, :, None])
+    offsets = layer.offsets[:, :used].permute(2, 1, 0)[:, :, None, :, None]
+    return Pairs(gains.add_(of_member.T.contiguous()[:, None]), x - offsets[0], y - offsets[1])
+
+
+def _best_anchor(pairs: Pairs, precisions: Tensor, root_spread: float) -> Tensor:
+    """(C, A, 2): of the likeliest children's best votes, the one that the others agree with."""
+    alone = pairs.gains - (pairs.x.square() + pairs.y.square()) / (2 * root_spread**2)
+    promise, member = alone.max(1, keepdim=True)
+    votes = torch.stack([pairs.x.gather(1, member), pairs.y.gather(1, member)], -1)[:, 0]
+    children = promise[:, 0].topk(min(ANCHORS, len(promise)), 0).indices
+    anchors = votes.gather(0, children[..., None].expand(-1, -1, -1, 2))
+    support = torch.stack([pairs.at(a, precisions).amax(1).clamp_(min=0).sum(0) for a in anchors])
+    best = (support - anchors.square().sum(-1) / (2 * root_spread**2)).max(0).indices
+    return anchors.gather(0, best[None, ..., None].expand(-1, -1, -1, 2))[0]
+
+
+def _score(layer: Layer, areas: Areas, pairs: Pairs, members: Tensor) -> Instances:
+    """The exact likelihood of the (K, C, A) assignment."""
+    matched, taken = (members >= 0).to(pairs.gains), members.clamp(min=0)[:, None]
+    gains, x, y = (value.gather(1, taken)[:, 0] * matched for value in vars(pairs).values())
+    precisions = inverse(layer.covariances[:, : len(members)])
+    xx, xy, _, yy = precisions.flatten(-2).permute(2, 1, 0)[..., None]
+    pull_x, pull_y = xx * x + xy * y, xy * x + yy * y
+    pull = torch.stack([pull_x.sum(0), pull_y.sum(0)], -1)
+    variance = layer.scale.root_spread**2
+    information = (matched.permute(1, 2, 0) @ precisions.flatten(-2)).unflatten(-1, (2, 2))
+    covariance = inverse(information + identity(pull) / variance)
+    root = times(covariance, pull)
+    fit = (gains - 0.5 * (pull_x * x + pull_y * y)).sum(0) + 0.5 * (pull * root).sum(-1)
+    fit += 0.5 * determinant(covariance / variance).log()
+
+    rate, rates = layer.scale.rate, layer.clutter_rates
+    absent = (1 - layer.presence).log().sum(1) + rate - rates
+    return Instances(
+        fit.T + absent + areas.counts[:, None] * (rates / rate).log(),
+        root.transpose(0, 1),
+        covariance.transpose(0, 1),
+        members.permute(2, 1, 0),
+        torch.stack([x, y], -1).permute(2, 1, 0, 3),
+    )

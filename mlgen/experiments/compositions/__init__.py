@@ -1,0 +1,1 @@
+"""A run of the composition learner, and the studies of Macak and Drbohlav."""
