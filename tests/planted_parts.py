@@ -28,7 +28,7 @@ class PlantedParts:
             root, rows = random.uniform(30, 70, 2), []
             for part, offset in zip(*self.objects[label], strict=True):
                 types, offsets = self.parts[part]
-                centre = root + offset + random.normal(0, 1.0, 2)
+                centre = root + offset + random.normal(0, 0.7, 2)
                 points = np.c_[centre + offsets + random.normal(0, 0.5, offsets.shape), types]
                 rows.append(points[random.random(len(points)) < 0.9])
                 extra = random.poisson(0.3)

@@ -15,7 +15,8 @@ from mlgen.compositions.gaussians import determinant, identity, inverse, times
 from mlgen.compositions.grouping import Areas
 from mlgen.compositions.layer import Layer
 
-ANCHORS = 4
+ANCHORS = 3
+WIDENING = 0.3  # the share of a guessed root's variance that its children allow for
 CLUTTER_REACH = 3.0  # in deviations; the clutter's density stays level beyond it
 GREEDY_ROUNDS = 4
 TINY = 1e-20
@@ -40,10 +41,11 @@ class Pairs:
     x: Tensor  # the vote
     y: Tensor
 
-    def at(self, root: Tensor, precisions: Tensor) -> Tensor:
-        """The gains with the roots at (C, A, 2), under (K, C, 2, 2) precisions."""
-        xx, xy, _, yy = precisions.flatten(-2).permute(2, 0, 1)[:, :, None, :, None]
-        dx, dy = self.x - root[..., 0].contiguous(), self.y - root[..., 1].contiguous()
+    def at(self, root: Tensor, covariances: Tensor) -> Tensor:
+        """The gains about roots (K or 1, C, A, 2), under covariances (K, C, A or 1, 2, 2)."""
+        xx, xy, _, yy = inverse(covariances).flatten(-2).movedim(-1, 0).contiguous()[:, :, None]
+        x, y = root.movedim(-1, 0).contiguous()[:, :, None]
+        dx, dy = self.x - x, self.y - y
         gains = torch.addcmul(self.gains, dx, (dx * (-0.5 * xx)).addcmul_(dy, -xy))
         return gains.addcmul_(dy.square_(), -0.5 * yy)
 
@@ -66,14 +68,39 @@ def match(layer: Layer, areas: Areas) -> Instances:
 
 
 def match_chunk(layer: Layer, areas: Areas, used: int) -> Instances:
-    """Try a few pairs as anchors of the root; then match greedily and refit the root, twice."""
-    covariances = layer.covariances[:, :used].transpose(0, 1)
-    pairs = _pairs(layer, areas, used)
-    widened = inverse(covariances + 0.5 * layer.scale.slack**2 * identity(covariances))
-    root = _best_anchor(pairs, widened, layer.scale.root_spread)
-    first = _score(layer, areas, pairs, greedy_pairs(pairs.at(root, widened)))
-    gains = pairs.at(first.roots.transpose(0, 1), inverse(covariances))
-    return _score(layer, areas, pairs, greedy_pairs(gains))
+    """Match greedily about the best anchor and about the area's centre; then improve the better."""
+    covariances = layer.covariances[:, :used].transpose(0, 1)[:, :, None]
+    pairs, scale = _pairs(layer, areas, used), layer.scale
+
+    def matched(gains: Tensor) -> Instances:
+        return _score(layer, areas, pairs, greedy_pairs(gains))
+
+    def widened(doubt: float) -> Tensor:
+        return covariances + WIDENING * doubt**2 * identity(covariances)
+
+    anchor = _best_anchor(pairs, widened(scale.slack), scale.root_spread)
+    best = _better(
+        matched(pairs.at(anchor, widened(scale.slack))),
+        matched(pairs.at(torch.zeros_like(anchor), widened(scale.root_spread))),
+    )
+    return _better(best, matched(_given_others(pairs, covariances, best)))
+
+
+def _given_others(pairs: Pairs, covariances: Tensor, found: Instances) -> Tensor:
+    """What each pair would add to the log ratio, if the other children stayed as they are."""
+    own = inverse(covariances) * (found.members >= 0).permute(2, 1, 0)[..., None, None]
+    information = inverse(found.root_covariances.transpose(0, 1))
+    pull = times(information, found.roots.transpose(0, 1))
+    doubt = inverse(information - own)
+    roots = times(doubt, pull - times(own, found.votes.permute(2, 1, 0, 3)))
+    widening = determinant(covariances + doubt) / determinant(covariances)
+    return pairs.at(roots, covariances + doubt).sub_(0.5 * widening.log()[:, None])
+
+
+def _better(first: Instances, second: Instances) -> Instances:
+    wins = second.log_ratios > first.log_ratios
+    both = zip(vars(first).values(), vars(second).values(), strict=True)
+    return Instances(*(b.where(wins[(..., *[None] * (a.ndim - 2))], a) for a, b in both))
 
 
 def greedy_pairs(gains: Tensor) -> Tensor:
@@ -123,16 +150,16 @@ def _pairs(layer: Layer, areas: Areas, used: int) -> Pairs:
     return Pairs(gains.add_(of_member.T.contiguous()[:, None]), x - offsets[0], y - offsets[1])
 
 
-def _best_anchor(pairs: Pairs, precisions: Tensor, root_spread: float) -> Tensor:
-    """(C, A, 2): of the likeliest children's best votes, the one that the others agree with."""
+def _best_anchor(pairs: Pairs, covariances: Tensor, root_spread: float) -> Tensor:
+    """(1, C, A, 2): of the likeliest pairs' votes, the one that the others agree with."""
     alone = pairs.gains - (pairs.x.square() + pairs.y.square()) / (2 * root_spread**2)
-    promise, member = alone.max(1, keepdim=True)
-    votes = torch.stack([pairs.x.gather(1, member), pairs.y.gather(1, member)], -1)[:, 0]
-    children = promise[:, 0].topk(min(ANCHORS, len(promise)), 0).indices
-    anchors = votes.gather(0, children[..., None].expand(-1, -1, -1, 2))
-    support = torch.stack([pairs.at(a, precisions).amax(1).clamp_(min=0).sum(0) for a in anchors])
+    chosen = alone.flatten(0, 1).topk(min(ANCHORS, len(alone) * alone.shape[1]), 0).indices
+    anchors = torch.stack([v.flatten(0, 1).gather(0, chosen) for v in (pairs.x, pairs.y)], -1)
+    support = torch.stack(
+        [pairs.at(a[None], covariances).amax(1).clamp_(min=0).sum(0) for a in anchors]
+    )
     best = (support - anchors.square().sum(-1) / (2 * root_spread**2)).max(0).indices
-    return anchors.gather(0, best[None, ..., None].expand(-1, -1, -1, 2))[0]
+    return anchors.gather(0, best[None, ..., None].expand(-1, -1, -1, 2))
 
 
 def _score(layer: Layer, areas: Areas, pairs: Pairs, members: Tensor) -> Instances:

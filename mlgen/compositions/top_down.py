@@ -20,7 +20,8 @@ from mlgen.compositions.grouping import Areas
 from mlgen.compositions.layer import Layer
 from mlgen.compositions.trees import Level
 
-BLURS = (1.5, 0.8, 0.3, 0.0)  # added to the leaves' deviations in turn, in slacks
+BLUR_RATIO = 1.5
+MAX_BLURS = 12
 LEAST_CLUTTER = 0.15  # the share of the primitives that no leaf is expected to explain
 
 
@@ -73,7 +74,7 @@ def fit_trees(
     layers: Sequence[Layer], levels: Sequence[Level], areas: Areas, starts: Tensor
 ) -> Fit:
     """One tree to each of B areas."""
-    leaves, slack = levels[-1], layers[0].scale.slack
+    leaves = levels[-1]
     x, y = areas.places.unbind(2)
     powers = torch.stack([torch.ones_like(x), x, y, x * x, x * y, y * y], 1)
     fits = (leaves.weights[..., None] * leaves.types) @ areas.evidence.mT
@@ -83,12 +84,13 @@ def fit_trees(
     share = (1 - mass / found).clamp(min=LEAST_CLUTTER)  # as in eq. 12
 
     moves, cost = [starts[:, None].expand_as(leaves.means)], starts.new_zeros(())
-    for step, blur in enumerate((*BLURS, 0.0)):
-        precisions = inverse(leaves.covariances + (blur * slack) ** 2 * identity(x))
+    blurs = _blurs(layers)
+    for step, blur in enumerate((*blurs, 0.0)):
+        precisions = inverse(leaves.covariances + blur**2 * identity(x))
         densities = _densities(leaves.means + moves[-1], precisions, powers).mul_(fits)
         intensity = densities.sum(1) + share * clutter
         moments = densities @ (powers[:, :3] / intensity[:, None]).mT
-        if step < len(BLURS):
+        if step < len(blurs):
             pull = times(precisions, moments[..., 1:] - moments[..., :1] * leaves.means)
             information = moments[..., :1, None] * precisions
             moves, cost = move_nodes(levels, information, pull, layers[-1].scale.root_spread)
@@ -104,6 +106,13 @@ def fit_trees(
         1 - share * clutter / intensity,
         densities,
     )
+
+
+def _blurs(layers: Sequence[Layer]) -> list[float]:
+    """Added to the leaves' deviations in turn: first the large parts move, then the small ones."""
+    first, last = 0.8 * layers[-1].scale.slack, 0.5 * layers[0].scale.slack
+    count = max(3, min(MAX_BLURS, 1 + round(math.log(first / last, BLUR_RATIO))))
+    return [first * (last / first) ** (step / (count - 1)) for step in range(count)] + [0.0]
 
 
 def sum_upwards(of_leaves: Tensor, levels: Sequence[Level]) -> list[Tensor]:
