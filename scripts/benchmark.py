@@ -6,10 +6,7 @@ scripts/run python scripts/benchmark.py [--device cuda] [--json FILE]
 import argparse
 import json
 import math
-import platform
 import statistics
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +14,13 @@ import cv2
 import numpy as np
 import torch
 from skimage import data
+from timing import Job, hardware, seconds
 
 import mlgen
 from mlgen.devices import full_precision
 
 N_TEMPLATES = 16
 TEMPLATE_SIZE = (15, 18)
-Job = Callable[[], object]
 
 
 def make_patches(count: int) -> list[np.ndarray]:
@@ -81,23 +78,6 @@ def opencv_loop(model: mlgen.TemplateMixture, patches: list[np.ndarray]) -> Job:
                     cv2.matchTemplate(patch, template, cv2.TM_CCOEFF_NORMED, mask=mask)
 
     return job
-
-
-def seconds(job: Job, device: torch.device) -> float:
-    start = time.perf_counter()
-    job()
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter() - start
-
-
-def hardware(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
-    return f"{names[0] if names else platform.processor()}, {torch.get_num_threads()} threads"
 
 
 def measure(device_name: str, count: int, repeats: int) -> dict[str, Any]:

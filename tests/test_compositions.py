@@ -1,5 +1,9 @@
 """Learning libraries, and using them from Python."""
 
+import json
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -187,3 +191,14 @@ def test_matching_and_repair_run_off_the_cpu_without_waiting(library, letters):
             library.layers, list(map(on_meta, levels)), areas, areas.places[:, 0]
         )
     assert instances.log_ratios.device.type == fit.log_ratios.device.type == "meta"
+
+
+def test_the_parsing_benchmark_runs(library, tmp_path, monkeypatch):
+    scripts = Path(__file__).parents[1] / "scripts"
+    mlgen.save(library, tmp_path / "library.pt")
+    options = [tmp_path, "--alphabets", 1, "--repeats", 1, "--json", tmp_path / "times.json"]
+    monkeypatch.syspath_prepend(scripts)
+    monkeypatch.setattr("sys.argv", ["benchmark", *map(str, options)])
+    runpy.run_path(str(scripts / "benchmark_parsing.py"), run_name="__main__")
+    runs = json.loads((tmp_path / "times.json").read_text())["runs"]
+    assert [run["images"] for run in runs] == [26, 260]

@@ -9,6 +9,7 @@ from skimage import data
 
 from mlgen.data.faces.parts import PARTS, cut_parts
 from mlgen.data.faces.sets import read_faces
+from mlgen.data.letters import render_letters
 
 ROOT = Path(__file__).parents[1]
 
@@ -43,6 +44,17 @@ def test_the_python_examples_run_and_tell_eyes_from_mouths(command, faces, face_
 
     for block in blocks("README.md", "python"):
         exec(block, {})
+
+
+def test_the_composition_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("shapes").mkdir()
+    for index, letter in enumerate(render_letters()[[8, 11]]):
+        Image.fromarray(letter.numpy()).save(f"shapes/{index}.png")
+    names = {}
+    for block in blocks("docs/compositions.md", "python"):
+        exec(block, names)
+    assert names["own"].layers[0].n_children.max() == 3
 
 
 def test_links_lead_to_pages_and_headings_that_exist():
