@@ -23,4 +23,4 @@ hydra:
       Groups (group=option):
 
       experiment: cats, digits, letters
-      primitives: gabor, gradient, points
+      primitives: gabor, gradient, points, templates

@@ -3,9 +3,9 @@ defaults:
   - train_schema
   - command
   - _self_
-  - model: correlation
   - poses: none
   - background: natural
+  - model: correlation
   - experiment: null
 
 hydra:
@@ -16,17 +16,19 @@ hydra:
         mlgen train                                  bundled faces, with a held-out test
         mlgen train data.path=crops data.size=[30,40] model.n_templates=8
         mlgen train data.path=crops poses=shifts background.path=photos
+        mlgen train model=detector data.path=crops   for mlgen detect
         mlgen train experiment=eyes data.root=DIR    a study of Chang et al.; see docs/studies.md
         mlgen train -m background=iid,grf,natural    a sweep
         mlgen train resume=RUN_DIR                   continue a run
 
       data.path is a folder of images, or a .npy, .npz or .pt stack. data.size resizes the patches
       to [height,width]; model.size is the templates' size, and follows from them if left out.
-      fit.max_iter counts per stage, and fit.tol=0 runs them all. fit.schedule is distinct or paper.
+      fit.max_iter counts per stage, and fit.tol=0 runs them all. model.n_templates=auto picks a
+      number by held-out likelihood. fit.schedule is distinct, exact or paper.
 
       Groups (group=option):
 
       background: clutter, grf, iid, natural
       experiment: coarse_faces, eyes, likelihoods, mouths, natural_patches, noses, pca, roc
-      model: correlation, pca
+      model: correlation, detector, pca
       poses: none, nose, shifts

@@ -8,17 +8,24 @@ from mlgen.compositions.primitives import GaborEdges, GradientEdgels, OwnPoints
 from mlgen.compositions.search import LearnOptions
 from mlgen.data.folders import ImageFolder
 from mlgen.data.patch_files import read_patches
+from mlgen.detected import TemplateDetections
 from mlgen.errors import InputError
+from mlgen.templates.detector import Detector
 from mlgen.templates.em import EM, FitOptions
 from mlgen.templates.fitting import fit
 from mlgen.templates.front_ends import Downsample
 from mlgen.templates.model import TemplateMixture
 from mlgen.templates.poses import Poses
 from mlgen.templates.principal import PrincipalTemplates
+from mlgen.templates.scanning.detections import Detections, Scan
+from mlgen.templates.scorer import Scorer
+from mlgen.templates.selection import choose_n_templates
 
 __all__ = [
     "EM",
     "CompositionLibrary",
+    "Detections",
+    "Detector",
     "Downsample",
     "FitOptions",
     "GaborEdges",
@@ -30,8 +37,12 @@ __all__ = [
     "OwnPoints",
     "Poses",
     "PrincipalTemplates",
+    "Scan",
+    "Scorer",
+    "TemplateDetections",
     "TemplateMixture",
     "backgrounds",
+    "choose_n_templates",
     "compose",
     "fit",
     "load",

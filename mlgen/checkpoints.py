@@ -1,5 +1,6 @@
 """The checkpoint format, which docs/checkpoints.md describes."""
 
+import copy
 import io
 import pickle
 import zipfile
@@ -9,11 +10,13 @@ from typing import Any
 import torch
 
 from mlgen.compositions.library import CompositionLibrary
-from mlgen.compositions.primitives import PRIMITIVES
+from mlgen.compositions.primitives import GaborEdges, GradientEdgels, OwnPoints
+from mlgen.detected import TemplateDetections
 from mlgen.errors import InputError, first_line
 from mlgen.files import PathLike, write_atomically
 from mlgen.templates.backgrounds import GRF, IID, Recorded
 from mlgen.templates.base import TemplateModel
+from mlgen.templates.detector import Detector
 from mlgen.templates.model import TemplateMixture
 from mlgen.templates.principal import PrincipalTemplates
 
@@ -22,8 +25,12 @@ VERSION = 1
 Model = TemplateModel | CompositionLibrary
 KINDS: dict[str, type[Model]] = {
     "composition_library": CompositionLibrary,
+    "detector": Detector,
     "template_mixture": TemplateMixture,
     "principal_templates": PrincipalTemplates,
+}
+PRIMITIVES: dict[str, Any] = {
+    kind.name: kind for kind in (GradientEdgels, GaborEdges, OwnPoints, TemplateDetections)
 }
 BACKGROUNDS = {kind.name: kind for kind in (IID, GRF, Recorded)}
 
@@ -39,22 +46,31 @@ def load(path: PathLike) -> Model:
     if path.is_dir():
         path /= "library.pt" if (path / "library.pt").exists() else "model.pt"
     checkpoint = read(path)
-    if (kind := KINDS.get(checkpoint.get("kind", ""))) is None:
+    if checkpoint.get("kind") not in KINDS:
         raise InputError(f"{path} holds a kind of model that this mlgen lacks; upgrade mlgen")
     try:
-        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-            model = kind.from_config(checkpoint["config"])
-        model.to(next(iter(checkpoint["state_dict"].values())).dtype)
-        model.load_state_dict(checkpoint["state_dict"])
-        if isinstance(model, TemplateModel):
-            background = dict(checkpoint["background"])
-            model.background = BACKGROUNDS[background.pop("name")](**background)
-        model.metadata = checkpoint["metadata"]
-        _check_finite(model)
+        return _restore(checkpoint)
     except (KeyError, StopIteration, TypeError, RuntimeError, ValueError) as error:
         raise InputError(
             f"{path} is damaged ({first_line(error)}); use another copy, or train again"
         ) from error
+
+
+def _restore(checkpoint: dict[str, Any]) -> Model:
+    kind, config = KINDS[checkpoint["kind"]], checkpoint["config"]
+    model: Model
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        if issubclass(kind, CompositionLibrary):
+            settings = dict(checkpoint["primitives"])
+            settings |= {"model": _restore(settings["model"])} if "model" in settings else {}
+            model = kind.from_config(config, PRIMITIVES[settings.pop("name")](**settings))
+        else:
+            model, background = kind.from_config(config), dict(checkpoint["background"])
+            model.background = BACKGROUNDS[background.pop("name")](**background)
+    model.to(next(iter(checkpoint["state_dict"].values())).dtype)
+    model.load_state_dict(checkpoint["state_dict"])
+    model.metadata = checkpoint["metadata"]
+    _check_finite(model)
     return model
 
 
@@ -64,7 +80,7 @@ def describe(model: Model) -> dict[str, Any]:
     if kind is None:
         raise InputError(f"cannot save a {type(model).__name__}; pass the mlgen model inside it")
     _check_finite(model)
-    extra = {}
+    extra: dict[str, Any] = {}
     if isinstance(model, TemplateModel):
         if type(model.background) not in BACKGROUNDS.values():
             raise InputError(
@@ -74,6 +90,11 @@ def describe(model: Model) -> dict[str, Any]:
         model.project_()
     elif type(model.primitives) not in PRIMITIVES.values():
         raise InputError("only mlgen's own primitives can be saved; pass yours as OwnPoints")
+    else:
+        extra["primitives"] = {"name": model.primitives.name, **vars(model.primitives)}
+        if isinstance(model.primitives, TemplateDetections):
+            # A copy, as projecting anew at each save would move the templates by a rounding error.
+            extra["primitives"]["model"] = describe(copy.deepcopy(model.primitives.model))
     state = model.state_dict()
     return {
         "format": FORMAT,

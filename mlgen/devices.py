@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 
@@ -33,7 +34,9 @@ def full_precision(device: torch.device) -> Iterator[None]:
 
     At 1,200 pixels, an error of 0.001 in a correlation moves the log ratio by about 1.
     """
-    backends = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
+    every: Any = torch.backends
+    convolutions = (every.cudnn.conv, every.mkldnn.conv)
+    backends = (every.cuda.matmul, every.mkldnn.matmul, *convolutions)
     per_backend = [backend.fp32_precision for backend in backends]
     try:
         overall = torch.get_float32_matmul_precision()
@@ -41,6 +44,8 @@ def full_precision(device: torch.device) -> Iterator[None]:
         overall = "highest"
     has_autocast = torch.amp.is_autocast_available(device.type)
     torch.set_float32_matmul_precision("highest")
+    for backend in convolutions:
+        backend.fp32_precision = "ieee"
     try:
         with torch.autocast(device.type, enabled=False) if has_autocast else nullcontext():
             yield

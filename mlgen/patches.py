@@ -51,6 +51,10 @@ class Patches:
         """(N, 2) each patch's height and width."""
         return self.in_order([torch.tensor([g.size] * len(g.indices)) for g in self.groups])
 
+    def saved_sizes(self) -> Tensor:
+        """(N, 2) the same, before any resizing on reading."""
+        return self.sizes()
+
     def stack(self) -> Tensor:
         """(N, C, H, W), if all patches have one size."""
         if len(self.groups) != 1:
@@ -142,7 +146,7 @@ def as_patches(source: PatchesLike, names: Sequence[str] | None = None) -> Patch
         return Patches([SizeGroup(list(range(len(stack))), stack)], names)
 
     by_shape: dict[torch.Size, dict[int, Tensor]] = defaultdict(dict)
-    for index, item in enumerate(_items(source)):
+    for index, item in enumerate(items_of(source)):
         patch = as_tensor(item[0] if isinstance(item, tuple) else item)
         if patch.ndim not in (2, 3):
             raise InputError(
@@ -154,7 +158,7 @@ def as_patches(source: PatchesLike, names: Sequence[str] | None = None) -> Patch
     return Patches(groups, names)
 
 
-def _items(source: Any) -> Iterable[Any]:
+def items_of(source: Any) -> Iterable[Any]:
     if isinstance(source, Dataset) and not isinstance(source, IterableDataset):
         # Iterating would wait for an IndexError, which not every dataset raises.
         return (source[index] for index in range(len(source)))  # type: ignore[arg-type]

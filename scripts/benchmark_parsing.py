@@ -5,24 +5,17 @@ scripts/run python scripts/benchmark_parsing.py LIBRARY [--device cuda] [--json 
 
 import argparse
 import json
-import resource
 import statistics
-import sys
 from collections import deque
 from pathlib import Path
 
 import torch
-from timing import hardware, seconds
+from timing import hardware, peak_megabytes, seconds
 from torch import Tensor
 
 import mlgen
 from mlgen.data.letters import render_letters
 from mlgen.devices import resolve_device
-
-
-def peak_megabytes() -> float:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def measure(

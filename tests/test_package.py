@@ -14,7 +14,7 @@ LAYERS = [
     {"cli", "__main__"},
     {"experiments", "reporting"},
     {"__init__", "backgrounds"},
-    {"data", "checkpoints"},
+    {"data", "checkpoints", "detected"},
     {"templates", "compositions"},
     {"devices", "errors", "files", "patches"},
 ]

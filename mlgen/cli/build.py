@@ -1,5 +1,6 @@
 """Library objects from their settings."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from mlgen.errors import InputError
 from mlgen.patches import Patches
 from mlgen.templates.backgrounds import GRF, IID, Background, Clutter, Natural
 from mlgen.templates.base import TemplateModel
+from mlgen.templates.detector import Detector
 from mlgen.templates.em import FitOptions
 from mlgen.templates.front_ends import Downsample, FrontEnd
 from mlgen.templates.model import TemplateMixture
@@ -27,10 +29,13 @@ def build_files(data: DataConfig) -> PatchFiles:
     if data.path is None:
         raise InputError("data.path is not set; name a folder of images, or a .npy, .npz or .pt")
     files = read_patches(data.path, data.size, data.key)
-    if files.passed_over:
-        count, example = len(files.passed_over), files.passed_over[0]
-        print(f"Files passed over as not images: {count}, such as {example!r}.")
+    note_passed_over(files.passed_over)
     return files
+
+
+def note_passed_over(names: Sequence[str]) -> None:
+    if names:
+        print(f"Files passed over as not images: {len(names)}, such as {names[0]!r}.")
 
 
 def build_input(data: DataConfig, primitives: Primitives) -> PatchFiles:
@@ -67,11 +72,11 @@ def load_library(path: str | None) -> CompositionLibrary:
     return model
 
 
-def build_model(config: TrainConfig, patches: Patches) -> TemplateModel:
-    builders = {"correlation": _build_mixture, "pca": _build_principal}
+def build_model(config: TrainConfig, patches: Patches, count: int) -> TemplateModel:
+    builders = {"correlation": _build_mixture, "detector": _build_detector, "pca": _build_principal}
     if config.model.name not in builders:
         raise InputError(f"model.name={config.model.name}: choose a model with model=")
-    model = builders[config.model.name](config, patches)
+    model = builders[config.model.name](config, patches, count)
     # For ``score`` to resize in the same way. An experiment's patches were cut to size instead.
     resized = config.study.name is None or config.data.path is not None
     model.metadata["data_size"] = (
@@ -80,15 +85,29 @@ def build_model(config: TrainConfig, patches: Patches) -> TemplateModel:
     return model
 
 
-def _build_mixture(config: TrainConfig, patches: Patches) -> TemplateModel:
+def _build_mixture(config: TrainConfig, patches: Patches, count: int) -> TemplateModel:
     model, poses = config.model, Poses(**vars(config.poses))
     front_end = FrontEnd() if model.resolution is None else Downsample(tuple(model.resolution))
     seen = front_end.output_size(patches.smallest)
     size = default_template_size(seen, poses) if model.size is None else model.size
-    return TemplateMixture(model.n_templates, size, poses, 1, front_end, model.variance)
+    return TemplateMixture(count, size, poses, 1, front_end, model.variance)
 
 
-def _build_principal(config: TrainConfig, patches: Patches) -> TemplateModel:
+def _build_detector(config: TrainConfig, patches: Patches, count: int) -> TemplateModel:
+    model = config.model
+    if replace(config.poses, shifts=False) != PosesConfig() or model.resolution or model.variance:
+        raise InputError(
+            "model=detector has its own shifts, and no model.resolution or model.variance; leave "
+            "them and poses out. mlgen detect searches over scales and rotations"
+        )
+    if config.study.name is not None:
+        raise InputError(
+            f"experiment={config.study.name} studies the paper's model; leave it or model= out"
+        )
+    return Detector(count, model.size or patches.sizes().median(0).values.tolist())
+
+
+def _build_principal(config: TrainConfig, patches: Patches, count: int) -> TemplateModel:
     model = config.model
     if config.poses != PosesConfig() or model.resolution or model.variance:
         raise InputError(
@@ -96,7 +115,7 @@ def _build_principal(config: TrainConfig, patches: Patches) -> TemplateModel:
         )
     if config.study.name not in (None, "pca"):
         raise InputError(f"experiment={config.study.name} needs a mixture; use model=correlation")
-    return PrincipalTemplates(model.n_templates, model.size or patches.smallest)
+    return PrincipalTemplates(count, model.size or patches.smallest)
 
 
 def build_backgrounds(
@@ -115,5 +134,12 @@ def build_backgrounds(
 def build_options(config: TrainConfig) -> FitOptions:
     fit = config.fit
     return FitOptions(
-        config.seed, fit.max_iter, fit.tol, fit.n_init, fit.schedule, config.device, fit.chunk_size
+        config.seed,
+        fit.max_iter,
+        fit.tol,
+        fit.n_init,
+        fit.schedule,
+        config.device,
+        fit.chunk_size,
+        shrinkage=fit.shrinkage,
     )

@@ -8,16 +8,17 @@ import numpy as np
 import torch
 from omegaconf import DictConfig
 
-from mlgen.checkpoints import save
-from mlgen.cli.build import build_files, build_input, load_library
+from mlgen.checkpoints import PRIMITIVES, save
+from mlgen.cli.build import build_files, build_input, load_library, load_templates
 from mlgen.cli.runs import Run
 from mlgen.cli.schema import ComposeConfig, PrimitivesConfig
 from mlgen.cli.settings import to_object
-from mlgen.compositions.primitives import PRIMITIVES, Primitives
+from mlgen.compositions.primitives import Primitives
 from mlgen.compositions.search import LearnOptions
 from mlgen.data.letters import render_letters
 from mlgen.data.patch_files import checked_size, fingerprint
 from mlgen.data.stacks import read_labels
+from mlgen.detected import TemplateDetections
 from mlgen.devices import resolve_device
 from mlgen.errors import InputError
 from mlgen.experiments.compositions.composing import PICTURES, Composing
@@ -40,10 +41,10 @@ def run(hydra_config: DictConfig) -> None:
     config = to_object(this.settings, ComposeConfig)
     learn = {key: value for key, value in vars(config.learn).items() if key != "save_seconds"}
     options = LearnOptions(seed=config.seed, device=resolve_device(config.device), **learn)
-    primitives = _primitives(config.primitives)
+    earlier = load_library(str(this.source / STATE)) if this.source else None
+    primitives = earlier.primitives if earlier else _primitives(config.primitives)
     study = _study(config, primitives)
     state = this.state({"data": fingerprint(study.images)})
-    earlier = load_library(str(this.source / STATE)) if this.source else None
     composing = Composing(study.images, primitives, options, state, earlier)
 
     with this.open(len(composing.learner.steps)) as board:
@@ -57,6 +58,10 @@ def _primitives(config: PrimitivesConfig) -> Primitives:
     if (kind := PRIMITIVES.get(config.name)) is None:
         raise InputError(f"primitives.name={config.name}: choose a source with primitives=")
     given = {key: v for key, v in vars(config).items() if key != "name" and v is not None}
+    if kind is TemplateDetections:
+        if config.checkpoint is None:
+            raise InputError("primitives=templates needs primitives.checkpoint; name a model.pt")
+        given["model"] = load_templates(given.pop("checkpoint"))
     if foreign := sorted(given.keys() - {field.name for field in fields(kind)}):
         raise InputError(f"primitives={config.name} has no primitives.{foreign[0]}; leave it out")
     return kind(**given)

@@ -24,6 +24,7 @@ from mlgen.errors import InputError, first_line
 COMMANDS = {
     "train": "learn templates from image patches",
     "score": "score patches with a checkpoint",
+    "detect": "find a checkpoint's thing in whole images",
     "sample": "draw from a checkpoint",
     "compose": "learn a hierarchy of parts from edges",
     "parse": "turn images into parse trees and features",

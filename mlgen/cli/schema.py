@@ -8,6 +8,8 @@ from mlgen.compositions.library import GROUPINGS
 from mlgen.compositions.search import LearnOptions
 from mlgen.templates.backgrounds import GRF, Natural
 from mlgen.templates.em import FitOptions
+from mlgen.templates.model import FALSE_ALARMS
+from mlgen.templates.scanning.detections import Scan
 
 # The settings that name files. They are taken as typed, and saved as absolute paths.
 PATH_KEYS = (
@@ -18,6 +20,7 @@ PATH_KEYS = (
     "study.negatives",
     "study.library",
     "checkpoint",
+    "primitives.checkpoint",
     "resume",
 )
 
@@ -51,7 +54,7 @@ class StudyConfig:
 @dataclass
 class ModelConfig:
     name: str = "correlation"
-    n_templates: int = 8
+    n_templates: int | str = 8
     size: list[int] | None = None
     resolution: list[int] | None = None
     variance: bool = False
@@ -78,7 +81,8 @@ class BackgroundConfig:
 
 @dataclass
 class FitConfig:
-    schedule: str = FitOptions.schedule
+    schedule: str | None = FitOptions.schedule
+    shrinkage: float | None = FitOptions.shrinkage
     max_iter: int = FitOptions.max_iter
     tol: float = FitOptions.tol
     n_init: int = FitOptions.n_init
@@ -108,6 +112,37 @@ class ScoreConfig:
 
 
 @dataclass
+class ImagesConfig:
+    path: str | None = None
+    key: str | None = None
+
+
+@dataclass
+class ScanConfig:
+    min_scale: float = Scan.min_scale
+    max_scale: float = Scan.max_scale
+    rotations: list[float] = field(default_factory=lambda: list(Scan.rotations))
+    overlap: float = Scan.overlap
+    tile: int | None = Scan.tile
+
+
+@dataclass
+class PhotographsConfig:
+    path: str | None = None
+
+
+@dataclass
+class DetectConfig:
+    checkpoint: str | None = None
+    data: ImagesConfig = field(default_factory=ImagesConfig)
+    false_alarms: float = FALSE_ALARMS
+    scan: ScanConfig = field(default_factory=ScanConfig)
+    background: PhotographsConfig = field(default_factory=PhotographsConfig)
+    overlays: int = 100
+    device: str = "auto"
+
+
+@dataclass
 class SampleConfig:
     checkpoint: str | None = None
     n: int = 18
@@ -134,6 +169,7 @@ class PrimitivesConfig:
     spacing: float | None = None
     threshold: float | None = None
     n_types: int | None = None
+    checkpoint: str | None = None
 
 
 @dataclass
@@ -174,6 +210,7 @@ def register_schemas() -> None:
     store = ConfigStore.instance()
     store.store("train_schema", TrainConfig)
     store.store("score_schema", ScoreConfig)
+    store.store("detect_schema", DetectConfig)
     store.store("sample_schema", SampleConfig)
     store.store("compose_schema", ComposeConfig)
     store.store("parse_schema", ParseConfig)

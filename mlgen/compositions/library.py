@@ -13,7 +13,7 @@ from mlgen.compositions.features import feature_counts, pooled_features
 from mlgen.compositions.inference import climb
 from mlgen.compositions.layer import Layer, Scale
 from mlgen.compositions.parses import Parse, find_trees
-from mlgen.compositions.primitives import PRIMITIVES, Primitives
+from mlgen.compositions.primitives import Primitives
 from mlgen.compositions.sampling import sample_points
 from mlgen.compositions.trees import unroll
 from mlgen.devices import full_precision
@@ -91,16 +91,11 @@ class CompositionLibrary(nn.Module):
         return sample_points(self.layers, n, clutter, draws)
 
     def get_config(self) -> dict[str, Any]:
-        """Plain values from which ``from_config`` makes a library of the same shape."""
-        return {
-            "primitives": {"name": self.primitives.name, **vars(self.primitives)},
-            "layers": [{"size": len(layer), **asdict(layer.scale)} for layer in self.layers],
-        }
+        """Plain values from which ``from_config`` makes layers of the same shape."""
+        return {"layers": [{"size": len(layer), **asdict(layer.scale)} for layer in self.layers]}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
-        settings = dict(config["primitives"])
-        primitives = PRIMITIVES[settings.pop("name")](**settings)
+    def from_config(cls, config: dict[str, Any], primitives: Primitives) -> Self:
         layers: list[Layer] = []
         for scale in map(dict, config["layers"]):
             size, n_types = scale.pop("size"), len(layers[-1]) if layers else primitives.n_types

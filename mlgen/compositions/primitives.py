@@ -13,6 +13,7 @@ from mlgen.compositions import edges
 from mlgen.compositions.draws import Draws
 from mlgen.compositions.elements import MAX_POINTS, Elements, chunk_numbers
 from mlgen.compositions.thinning import SPACING, thin
+from mlgen.devices import full_precision
 from mlgen.errors import InputError
 from mlgen.patches import Patches, as_patches, as_tensor, format_size, normalize_range, resize
 
@@ -84,18 +85,14 @@ class Edgels(Primitives):
         return torch.arange(self.n_types, device=device) * (self.period / self.n_types)
 
     def read(self, data: Any) -> Patches:
-        images = as_patches(data)
+        images = read_images(data)
         for group in images.groups:
-            images.check_channels(group, 1)
-            if min(group.size) == 0:
-                raise InputError(f"{images.describe(group.indices[0])} has no pixels; remove it")
             if self.spacing and math.prod(self._working(group.size)) > MAX_FILTERED_PIXELS:
                 raise InputError(
                     f"{images.describe(group.indices[0])} is {format_size(group.size)}, which at "
                     f"a spacing of {self.spacing:.3g} takes over {MAX_FILTERED_PIXELS:,} pixels "
                     "to filter; crop it, or shrink it with data.size"
                 )
-        images.check_finite()
         return images
 
     def fitted(self, data: Patches) -> Self:
@@ -116,11 +113,11 @@ class Edgels(Primitives):
             ratio = torch.tensor([group.size[1] / size[1], group.size[0] / size[0]], device=device)
             for start in range(0, len(group.indices), step):
                 pixels = group.pixels[start : start + step].to(device)
-                # In float64, which a GPU's convolutions do not round to TF32.
-                dtype = torch.float32 if device.type == "cpu" else torch.float64
-                strength, angle = self.filter(resize(normalize_range(pixels, dtype)[0], size))
+                with full_precision(device):
+                    images = resize(normalize_range(pixels, torch.float32)[0], size)
+                    strength, angle = self.filter(images)
                 strength = self._strong(edges.ridges(strength, angle))
-                phase = angle.float() * (2 * math.pi / self.period)
+                phase = angle * (2 * math.pi / self.period)
                 rows, xy, phases = thin(strength, phase, ranks)
                 evidence = self._evidence(phases)
                 n = len(pixels)
@@ -224,7 +221,14 @@ class OwnPoints(Primitives):
                 yield Batch(group.indices[start : start + step], points, origins)
 
 
-PRIMITIVES: dict[str, Any] = {kind.name: kind for kind in (GradientEdgels, GaborEdges, OwnPoints)}
+def read_images(data: Any) -> Patches:
+    images = as_patches(data)
+    for group in images.groups:
+        images.check_channels(group, 1)
+        if min(group.size) == 0:
+            raise InputError(f"{images.describe(group.indices[0])} has no pixels; remove it")
+    images.check_finite()
+    return images
 
 
 def _extent(image: Tensor) -> float:

@@ -41,6 +41,9 @@ class PatchFiles(Patches):
         super().__init__(patches.groups, names)
         self.source, self.original_sizes, self.passed_over = source, original_sizes, passed_over
 
+    def saved_sizes(self) -> Tensor:
+        return self.original_sizes
+
     def describe(self, index: int) -> str:
         if self.source.is_dir():
             return str(self.source / self.names[index])

@@ -32,7 +32,9 @@ class CoarseFaces(Study):
         # A correlation of 1 is never met, so asking for it finds each template's best window.
         templates = torch.cat([model.templates[chosen], model.templates])
         targets = torch.cat([wanted, wanted.new_ones(len(model.templates))])
-        found = search(self.library, templates, targets, model.footprint(model.patch_size))
+        found = search(
+            self.library, templates, targets, model.background_shape(model.patch_size)[1:]
+        )
         captions = [f"s = {correlation:.2f}" for correlation in found.correlations.tolist()]
         sections = [
             self.examples(),

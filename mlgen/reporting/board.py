@@ -42,14 +42,14 @@ class Board:
 
         count = len(result.log_ratios)
         if count <= 10 or count % 10 == 0 or iteration.ends_stage:
-            self.picture("templates", image_grid(parameters.templates))
+            self.picture("templates", image_grid(em.snapshot().pictures))
 
     def record_fit(self, em: EM) -> None:
         """Draw the finished model."""
         model = em.model
         parameters = model.get_parameters().map(lambda value: value.detach().cpu())
         figure = densities_figure(parameters, em.matches(), em.background_sample)
-        self.picture("final/templates", image_grid(parameters.templates))
+        self.picture("final/templates", image_grid(model.pictures))
         self.picture("final/correlations", figure)
         if len(model.poses.warps) > 1:
             self.picture("final/pose_priors", pose_priors_figure(parameters, model.poses))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mlgen.compositions.library import CompositionLibrary
 from mlgen.compositions.parses import Parse
-from mlgen.compositions.primitives import Edgels
+from mlgen.compositions.primitives import OwnPoints
 from mlgen.patches import Patches
 from mlgen.reporting.figures import panels
 from mlgen.reporting.strokes import draw_primitives, palette
@@ -46,7 +46,7 @@ def _draw(
 ) -> None:
     """A colour for each child of a root. Primitives in no tree are thin and grey."""
     primitives, points = library.primitives, parse.points
-    if isinstance(primitives, Edgels):
+    if not isinstance(primitives, OwnPoints):
         axis.imshow(image[0].double().numpy(), "gray", alpha=0.4)
     else:
         axis.set_aspect("equal", "datalim")

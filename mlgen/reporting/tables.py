@@ -3,12 +3,17 @@
 import csv
 import io
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from mlgen.data.patch_files import PatchFiles
 from mlgen.files import write_atomically
 from mlgen.templates.inference import Matches
+from mlgen.templates.scanning.detections import Detections
 
 
 def write_scores(path: Path, files: PatchFiles, matches: Matches) -> None:
@@ -21,10 +26,21 @@ def write_scores(path: Path, files: PatchFiles, matches: Matches) -> None:
         "x": x,
         "y": y,
     }
+    _write_csv(path, files.names, columns)
+
+
+def write_detections(path: Path, names: Sequence[str], found: Sequence[Detections]) -> None:
+    fields = ("log_ratio", "template", "scale", "rotation", "x", "y", "width", "height")
+    columns = {field: torch.cat([getattr(each, field) for each in found]) for field in fields}
+    rows = [name for name, each in zip(names, found, strict=True) for _ in range(len(each))]
+    _write_csv(path, rows, columns)
+
+
+def _write_csv(path: Path, names: Sequence[str], columns: dict[str, Tensor]) -> None:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(["name", *columns])
-    for name, *numbers in zip(files.names, *(c.tolist() for c in columns.values()), strict=True):
+    for name, *numbers in zip(names, *(c.tolist() for c in columns.values()), strict=True):
         writer.writerow([as_text(name), *(f"{number:.8g}" for number in numbers)])
     write_atomically(path, text.getvalue().encode(errors="backslashreplace"))
 

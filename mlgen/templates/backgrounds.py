@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mlgen.errors import InputError
+from mlgen.templates.front_ends import Shape
 from mlgen.templates.photographs import (
     Photographs,
     PhotoWindows,
@@ -16,8 +17,6 @@ from mlgen.templates.photographs import (
     rotated_windows,
 )
 from mlgen.templates.sphere import standardize
-
-Shape = tuple[int, int, int]
 
 # The most patches, and pixels in all, to measure a background on, and to keep in a checkpoint.
 FITTING_PATCHES, FITTING_NUMBERS = 8192, 2**25
@@ -40,6 +39,16 @@ class Background(ABC):
     """A source of background patches. Subclass it to supply your own."""
 
     name: ClassVar[str] = "custom"
+
+    @property
+    def is_white(self) -> bool:
+        """Whether its deviations are known to be ``1 / sqrt(n)``."""
+        return isinstance(self, IID)
+
+    @property
+    def source(self) -> Photographs | None:
+        """The photographs that it draws from, if they are the user's own."""
+        return None
 
     @abstractmethod
     def sample(self, count: int, shape: Shape, generator: torch.Generator) -> BackgroundSample:
@@ -76,6 +85,27 @@ class Recorded(Background):
             "cpu", torch.promote_types(self.patches.dtype, torch.float32)
         )
         return BackgroundSample(standardize(patches).float())
+
+
+@dataclass(frozen=True, eq=False)
+class DrawnOnce(Background):
+    """Gives many fits the first sample of each shape that another background gave."""
+
+    inner: Background
+    drawn: dict[Shape, BackgroundSample] = field(default_factory=dict, repr=False)
+
+    @property
+    def is_white(self) -> bool:
+        return self.inner.is_white
+
+    @property
+    def source(self) -> Photographs | None:
+        return self.inner.source
+
+    def sample(self, count: int, shape: Shape, generator: torch.Generator) -> BackgroundSample:
+        if shape not in self.drawn:
+            self.drawn[shape] = self.inner.sample(count, shape, generator)
+        return self.drawn[shape]
 
 
 @dataclass(frozen=True)
@@ -128,6 +158,10 @@ class _Photographic(Background):
             isinstance(self.photographs, str) or not hasattr(self.photographs, "__len__")
         ):
             raise InputError("photographs must be a list of images; use mlgen.ImageFolder(path)")
+
+    @property
+    def source(self) -> Photographs | None:
+        return self.photographs
 
     def _windows(self, shape: Shape, generator: torch.Generator) -> PhotoWindows:
         if shape[0] != 1:

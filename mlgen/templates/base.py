@@ -42,6 +42,11 @@ class TemplateModel(nn.Module, ABC):
         self.background: Background = IID()
         self.metadata: dict[str, Any] = {}
 
+    @property
+    def pictures(self) -> Tensor:
+        """(M, C, h, w) what to show for each template."""
+        return self.templates
+
     @abstractmethod
     def match(self, patches: PatchesLike, chunk_size: int | None = None) -> Matches:
         """Each patch's log ratio, and its most probable template and pose."""
@@ -65,7 +70,7 @@ class TemplateModel(nn.Module, ABC):
         return self
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{key}={value}" for key, value in self.get_config().items())
+        return f"n_templates={len(self.templates)}, size={self.size}"
 
 
 def require_size(patches: Patches, size: Size, channels: int) -> None:

@@ -71,7 +71,7 @@ def _look_up(table: Tensor, overlaps: Tensor) -> Tensor:
     return table.gather(2, index).unflatten(2, overlaps.shape[2:])
 
 
-def _unfold(images: Tensor, canvas: Size) -> Tensor:
+def unfold_windows(images: Tensor, canvas: Size) -> Tensor:
     """View (..., H, W, n) as (..., *canvas, Y, X, n)."""
     rows = images.ndim - 3
     windows = images.unfold(rows, canvas[0], 1).unfold(rows + 1, canvas[1], 1)
@@ -80,10 +80,10 @@ def _unfold(images: Tensor, canvas: Size) -> Tensor:
 
 def cut_windows(chunk: Chunk, layout: Layout) -> Windows:
     canvas = layout.warps.canvas
-    pixels = _unfold(chunk.pixels, canvas).clone(memory_format=torch.contiguous_format)
+    pixels = unfold_windows(chunk.pixels, canvas).clone(memory_format=torch.contiguous_format)
     # Measured from one of its own pixels, a window's variance does not cancel in float32,
     # and a flat window is exactly zero.
-    pixels.addcmul_(_unfold(chunk.inside, canvas), chunk.anchors, value=-1)
+    pixels.addcmul_(unfold_windows(chunk.inside, canvas), chunk.anchors, value=-1)
     pixels = pixels.flatten(0, 2).flatten(1)
 
     allowed = ((chunk.row_trims >= 0) & (chunk.column_trims >= 0))[:, None]

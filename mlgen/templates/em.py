@@ -10,9 +10,10 @@ from torch import Tensor
 from mlgen.devices import full_precision, resolve_device
 from mlgen.errors import InputError
 from mlgen.patches import Patches, PatchesLike, as_patches, as_tensor
-from mlgen.templates.backgrounds import IID, Background, Natural, draw_for_fitting
+from mlgen.templates.backgrounds import Background, draw_for_fitting
 from mlgen.templates.correlation import with_moments
 from mlgen.templates.e_step import e_step
+from mlgen.templates.exact import SecondMoment, exact_step
 from mlgen.templates.front_ends import FrontEnd
 from mlgen.templates.history import StageResult
 from mlgen.templates.inference import Matches, best_matches
@@ -39,21 +40,24 @@ class FitOptions:
         max_iter: the most iterations in each stage.
         tol: a stage ends when the mean log ratio rises by less; 0 runs every iteration.
         n_init: how many starts to try; the most likely result is kept.
-        schedule: ``"distinct"``; ``"paper"`` for Algorithm 1 as published; ``"fixed"`` to leave
-            the templates as they start; ``"features"`` for the feature likelihood.
+        schedule: ``"distinct"``; ``"exact"`` to follow the background's deviation; ``"paper"`` for
+            Algorithm 1 as published; ``"fixed"`` to leave the templates as they start;
+            ``"features"`` for the feature likelihood. Left out, the model's own.
         device: where to compute; ``"auto"`` takes CUDA if there is one.
         chunk_size: the most patches to work on at once.
         start: (M, C, h, w) templates to start from, instead of the schedule's.
+        shrinkage: of the background's second moment towards white, under ``"exact"``.
     """
 
     seed: int = 0
     max_iter: int = 100
     tol: float = 1e-3
     n_init: int = 1
-    schedule: str = "distinct"
+    schedule: str | None = None
     device: str | torch.device = "auto"
     chunk_size: int | None = None
     start: Tensor | None = None
+    shrinkage: float | None = None
 
     def __post_init__(self) -> None:
         for key, value, least in (
@@ -64,7 +68,9 @@ class FitOptions:
         ):
             if not value >= least:
                 raise InputError(f"{key}={value}: give {least} or more")
-        if self.schedule not in SCHEDULES:
+        if self.shrinkage is not None and not 0.01 <= self.shrinkage <= 1:
+            raise InputError(f"fit.shrinkage={self.shrinkage}: give from 0.01 to 1")
+        if self.schedule is not None and self.schedule not in SCHEDULES:
             raise InputError(f"fit.schedule={self.schedule}: choose from {', '.join(SCHEDULES)}")
 
 
@@ -81,7 +87,7 @@ class EM:
     """One fit. Iterate over it, then call ``finish``; the model changes only then.
 
     Args:
-        background: left out, ``Natural()``.
+        background: left out, ``Natural()``, or ``Clutter()`` for a detector.
         history: an earlier run's ``history``, to continue it.
     """
 
@@ -94,11 +100,11 @@ class EM:
         history: Sequence[StageResult] = (),
     ) -> None:
         self.model = model
-        self.background = background or Natural()
+        self.background = background or model.default_background()
         self.options = options or FitOptions()
         self.history = self._still_valid(history)
-        self.schedule = SCHEDULES[self.options.schedule]
-        self.stages = self.schedule.stages[: 1 if isinstance(self.background, IID) else None]
+        self.schedule = SCHEDULES[self.options.schedule or model.default_schedule]
+        self.stages = self.schedule.stages[: 1 if self.background.is_white else None]
 
         count, channels = model.templates.shape[:2]
         device = resolve_device(self.options.device)
@@ -106,24 +112,40 @@ class EM:
             device = model.templates.device
         with torch.no_grad(), full_precision(device), full_precision(torch.device("cpu")):
             given = as_patches(patches)
-            self.patches, self.n_flat = _usable(given, model)
-            self.patch_size = (self.patches if model.front_end == FrontEnd() else given).smallest
+            given.check_finite()
+            if not len(given):
+                raise InputError("there are no patches; pass at least one")
+            plain = model.front_end == FrontEnd()
+            kept = _usable(given, given, model) if plain else given
+            self.patch_size = kept.smallest
+            # A copy holds the front end, which may learn from the background, until ``finish``.
+            self.working = copy.deepcopy(model)
+            self._draw_background()
+            seen = self.working.prepare(given)
+            self.patches, self.given = (_usable(each, seen, model) for each in (seen, given))
+            ratios = (given.saved_sizes().double() / seen.sizes()).median(0).values.tolist()
+            self.box_size = (model.size[0] * ratios[0], model.size[1] * ratios[1])
+            self.n_flat = len(given) - len(self.patches)
             dtype, chunk_size = model.templates.dtype, self.options.chunk_size
             self.layout = Layout(
                 self.patches, model.warps, count, channels, device, dtype, chunk_size
             )
             self.chunks = list(with_moments(self.layout.chunks(), self.layout))
-            self._draw_background()
+            if any(stage.exact for stage in self.stages):
+                windows = self.background_sample.patches
+                shrinkage = self.options.shrinkage or model.default_shrinkage
+                self.moment = SecondMoment.of(windows, shrinkage, device)
 
     def _draw_background(self) -> None:
-        model = self.model
-        shape = (model.templates.shape[1], *model.footprint(self.patch_size))
+        model = self.working
+        shape = model.background_shape(self.patch_size)
         sample = draw_for_fitting(self.background, shape, seeded(self.options.seed))
         self.portable_background = self.background.portable(sample)
-        seen = model.front_end.for_windows(model.size)(sample.patches)
-        self.background_sample = (
-            sample if seen is sample.patches else replace(sample, patches=standardize(seen))
-        )
+        model.front_end = model.front_end.fitted(sample.patches)
+        self.background_sample = sample
+        if model.front_end != FrontEnd():
+            windows = map(model.front_end.for_windows(model.size), sample.patches.split(512))
+            self.background_sample = replace(sample, patches=standardize(torch.cat(list(windows))))
         if model.null is not None and sample.variances is None:
             raise InputError(
                 f"model.variance needs photographs to measure variances on, and "
@@ -155,13 +177,15 @@ class EM:
             history[place] = [result]
             yield Iteration(self.step, result, ends_stage=self._is_over(result))
 
-    def finish(self) -> FitReport:
-        """Run whatever is left, and put the best restart into the model."""
+    def finish(self, calibrate: bool = True) -> FitReport:
+        """Run whatever is left, put the best restart into the model, and calibrate a detector."""
         for _ in self:
             pass
         finals = {result.final: result for result in self.history[::-1] if result.final is not None}
         best = finals[max(finals)]
         self._install(best.parameters, self.model)
+        if calibrate and self.model.calibrates:
+            self.model.calibrate_(self.background.source, self.layout.device)
         stages = [result for result in self.history if result.restart == best.restart]
         return FitReport(
             log_ratio=max(finals),
@@ -186,12 +210,18 @@ class EM:
 
     def _install(self, parameters: Parameters, model: TemplateMixture) -> TemplateMixture:
         model.set_parameters(parameters)
+        model.front_end = self.working.front_end
         model.patch_size, model.background = self.patch_size, self.portable_background
+        model.box_size, model.calibration = self.box_size, None
+        model.describe_(self.given)
         return model
 
     def _update(self, parameters: Parameters, stage: Stage) -> tuple[Tensor, Parameters]:
         statistics = e_step(parameters, self.chunks, self.layout, stage.features_only)
-        new = m_step(parameters, statistics, self.layout, "templates" not in stage.held)
+        moves = "templates" not in stage.held and not stage.exact
+        new = m_step(parameters, statistics, self.layout, moves)
+        if stage.exact:
+            new = replace(new, **exact_step(parameters, statistics, self.layout, self.moment))
         held = {name: getattr(parameters, name) for name in stage.held}
         return statistics.log_ratio, replace(new, **held)
 
@@ -253,6 +283,8 @@ class EM:
         return len(result.log_ratios) >= self.options.max_iter or result.converged(self.options.tol)
 
     def _sigmas(self, stage: Stage, parameters: Parameters) -> Tensor:
+        if stage.exact:
+            return self.moment.sigmas(parameters.templates)
         assert stage.sigmas is not None
         return stage.sigmas(self.background_sample.sigmas(parameters.templates))
 
@@ -261,11 +293,9 @@ class EM:
         return bool(change.abs().max() < SIGMA_TOLERANCE)
 
 
-def _usable(patches: Patches, model: TemplateMixture) -> tuple[Patches, int]:
-    """Set flat patches aside: only a variance component can learn from them."""
-    patches.check_finite()
-    patches, n_templates = model.prepare(patches), len(model.templates)
-    flat = patches.flat()
+def _usable(patches: Patches, seen: Patches, model: TemplateMixture) -> Patches:
+    """Set aside those that are flat as ``seen``: only a variance component can learn from them."""
+    flat, n_templates = seen.flat(), len(model.templates)
     n_flat = int(flat.sum())
     if n_flat == len(patches):
         raise InputError("every patch is flat, so there is nothing to learn; check data.path")
@@ -274,7 +304,7 @@ def _usable(patches: Patches, model: TemplateMixture) -> tuple[Patches, int]:
             f"model.n_templates={n_templates}, but there are only {len(patches) - n_flat} "
             f"patches{' that are not flat' if n_flat else ''}; lower it, or add patches"
         )
-    return (patches.select(~flat), n_flat) if n_flat and model.null is None else (patches, 0)
+    return patches.select(~flat) if n_flat and model.null is None else patches
 
 
 def _to_host(total: Tensor, parameters: Parameters) -> tuple[float, Parameters]:

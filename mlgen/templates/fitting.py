@@ -36,7 +36,8 @@ def fit(
 
     Args:
         patches: an (N, H, W) or (N, C, H, W) tensor or array, or a list or ``Dataset`` of patches.
-        background: from ``mlgen.backgrounds``; left out, ``Natural()``.
+        background: from ``mlgen.backgrounds``; left out, ``Natural()``, or for a detector
+            ``Clutter()``.
         **options: the fields of ``FitOptions``, such as ``seed``, ``max_iter`` and ``n_init``.
     """
     chosen = FitOptions(**options)

@@ -1,7 +1,7 @@
 """What happens to a patch before it is correlated."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -10,16 +10,36 @@ from torch.nn.functional import interpolate
 from mlgen.errors import InputError
 from mlgen.patches import Patches, Size, SizeGroup, format_size
 
+Shape = tuple[int, int, int]
+
 
 @dataclass(frozen=True)
 class FrontEnd:
     """The identity: templates are correlated with the pixels as they are."""
 
+    name: ClassVar[str] = "identity"
+    stride: ClassVar[int] = 1  # pixels between the samples of ``dense``
+    halo: ClassVar[int] = 0  # how many samples away the pixels are that one of them depends on
+
     def __call__(self, pixels: Tensor) -> Tensor:
         return pixels
 
+    def dense(self, images: Tensor) -> Tensor:
+        """The same for whole images, which are already at the resolution of the output."""
+        return images
+
+    def fitted(self, background: Tensor) -> "FrontEnd":
+        """With whatever it learns from background patches."""
+        return self
+
     def output_size(self, size: Size) -> Size:
         return size
+
+    def background_shape(self, template: Shape, patch_size: Size) -> Shape:
+        """Of the part of a patch that a template covers."""
+        sides = zip(template[1:], patch_size, self.output_size(patch_size), strict=True)
+        height, width = (round(side * fine / coarse) for side, fine, coarse in sides)
+        return template[0], height, width
 
     def lift(self, pixels: Tensor, wanted: Tensor) -> Tensor:
         """Change ``pixels`` so that the front end turns them into ``wanted``."""
@@ -33,19 +53,14 @@ class FrontEnd:
         return patches
 
     def as_dict(self) -> dict[str, Any]:
-        return {"name": "identity"}
-
-    @staticmethod
-    def from_dict(saved: dict[str, Any]) -> "FrontEnd":
-        return {"identity": FrontEnd, "downsample": Downsample}[saved["name"]](
-            **{key: value for key, value in saved.items() if key != "name"}
-        )
+        return {"name": self.name, **vars(self)}
 
 
 @dataclass(frozen=True)
 class Downsample(FrontEnd):
     """Average a patch of any higher resolution down to ``resolution`` (height, width)."""
 
+    name: ClassVar[str] = "downsample"
     resolution: tuple[int, ...]
 
     def __post_init__(self) -> None:
@@ -82,9 +97,6 @@ class Downsample(FrontEnd):
         coarse = patches.in_order([self(group.pixels) for group in patches.groups])
         names = [patches.describe(index) for index in range(len(patches))]
         return Patches([SizeGroup(list(range(len(coarse))), coarse)], names)
-
-    def as_dict(self) -> dict[str, Any]:
-        return {"name": "downsample", "resolution": self.resolution}
 
     def _averages(self, pixels: Tensor) -> list[Tensor]:
         """For each axis, (coarse, fine): the share of each coarse pixel that a fine one covers."""

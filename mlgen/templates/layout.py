@@ -6,7 +6,7 @@ patches has length 1 in that last axis.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -194,15 +194,9 @@ class Layout:
         for piece in pieces:
             piece, gain = normalize_range(piece.to(self.device), self.dtype)
             gains.append(gain)
-            pixels.append(self._frame(piece, places))
-            inside.append(self._frame(torch.ones_like(piece[: 1 if uniform else None, 0]), places))
-            down, across = (
-                self._tensor(np.clip(axis.centres(count), 0, length - 1), torch.long)
-                for axis, count, length in zip(
-                    (self.rows, self.columns), places, piece.shape[2:], strict=True
-                )
-            )
-            anchors.append(piece.detach()[:, 0, down][:, :, across])
+            pixels.append(self.frame(piece, places))
+            inside.append(self.frame(torch.ones_like(piece[: 1 if uniform else None, 0]), places))
+            anchors.append(self.anchors(piece.detach(), places))
 
         def patches_last(parts: list[Tensor]) -> Tensor:
             return torch.cat(parts).movedim(0, -1).contiguous()
@@ -220,7 +214,17 @@ class Layout:
             fits=None if fits.all() else self._tensor(fits, self.dtype),
         )
 
-    def _frame(self, images: Tensor, places: Size) -> Tensor:
+    def anchors(self, images: Tensor, places: Sequence[int]) -> Tensor:
+        """(n, Y, X) the first channel's pixel that is nearest to each window's centre."""
+        down, across = (
+            self._tensor(np.clip(axis.centres(count), 0, length - 1), torch.long)
+            for axis, count, length in zip(
+                (self.rows, self.columns), places, images.shape[2:], strict=True
+            )
+        )
+        return images[:, 0, down][:, :, across]
+
+    def frame(self, images: Tensor, places: Sequence[int]) -> Tensor:
         """Pad or crop images to what the canvas covers at all the places."""
         top, left = -self.rows.first, -self.columns.first
         bottom = places[0] + self.rows.canvas - 1 - top - images.shape[-2]

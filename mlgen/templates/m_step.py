@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mlgen.templates.correlation import pose_templates
+from mlgen.templates.correlation import PosedTemplates, pose_templates
 from mlgen.templates.density import bound_rate, feature_log_density, solve_rate
 from mlgen.templates.e_step import Statistics
 from mlgen.templates.layout import Layout
@@ -67,9 +67,10 @@ def _probabilities(counts: Tensor) -> Tensor:
     return shares / shares.sum(-1, keepdim=True)
 
 
-def step_templates(templates: Tensor, statistics: Statistics, layout: Layout) -> TemplateStep:
-    """Move each template along the sphere, by the best of several steps up the gradient."""
-    templates = standardize(templates)
+def template_gradient(
+    templates: Tensor, statistics: Statistics, layout: Layout
+) -> tuple[Tensor, Tensor, PosedTemplates]:
+    """The bound's gradient in the standardized templates, and in their warps, with those."""
     old = pose_templates(templates, layout)
     radial = statistics.alignment * old.inverse_norms**2
     posed_gradient = (
@@ -78,6 +79,13 @@ def step_templates(templates: Tensor, statistics: Statistics, layout: Layout) ->
         - layout.paint_overlaps(radial) * old.canvases
     )
     (gradient,) = torch.func.vjp(layout.warps, templates)[1](posed_gradient)
+    return gradient, posed_gradient, old
+
+
+def step_templates(templates: Tensor, statistics: Statistics, layout: Layout) -> TemplateStep:
+    """Move each template along the sphere, by the best of several steps up the gradient."""
+    templates = standardize(templates)
+    gradient, posed_gradient, old = template_gradient(templates, statistics, layout)
 
     # With one pose this angle reaches the maximum; with more, it sets the scale of the search.
     angle = torch.atan2(gradient.flatten(1).norm(dim=1), statistics.alignment.sum((0, 2)))

@@ -1,31 +1,38 @@
 """The template mixture as a torch module."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import Dataset
 
 from mlgen.devices import full_precision
 from mlgen.errors import InputError
-from mlgen.patches import Patches, PatchesLike, Size, as_patches, format_size
+from mlgen.patches import Patches, PatchesLike, Size, as_patches, format_size, items_of
 from mlgen.templates import inference
+from mlgen.templates.backgrounds import Background, Natural
 from mlgen.templates.base import TemplateModel, require_size
-from mlgen.templates.front_ends import FrontEnd
+from mlgen.templates.front_ends import Downsample, FrontEnd, Shape
 from mlgen.templates.inference import Matches, Placements, Posterior
 from mlgen.templates.layout import Chunk, Layout
 from mlgen.templates.likelihood import Coefficients, chunk_terms, log_ratios
 from mlgen.templates.parameters import Parameters
+from mlgen.templates.photographs import Photographs, bundled_photographs
 from mlgen.templates.poses import Poses
 from mlgen.templates.sampling import draw_backgrounds, draw_correlations, project, seeded
+from mlgen.templates.scanning.calibration import Calibration, calibrate
+from mlgen.templates.scanning.detections import Detections, Scan
+from mlgen.templates.scanning.scanner import Scanner, as_image
 from mlgen.templates.sphere import standardize
 from mlgen.templates.variance import check_grey_levels
 from mlgen.templates.warps import Warps
 
 MAX_POSED_NUMBERS = 2**25
+FALSE_ALARMS = 0.5  # a megapixel
 
 
 class TemplateMixture(TemplateModel):
@@ -51,7 +58,13 @@ class TemplateMixture(TemplateModel):
         rotation_priors: (M, rotations) probabilities.
         null: the variance component, or None. ``weights`` share what its own weight leaves.
         patch_size: of the smallest training patch; without shifts, the one size that is scored.
+        box_size: what a template covers at scale 1, in the pixels that the crops were saved with.
+        calibration: what ``detect`` needs to choose a threshold, or None.
     """
+
+    default_schedule: ClassVar[str] = "distinct"
+    default_shrinkage: ClassVar[float] = 0.9
+    calibrates: ClassVar[bool] = False  # whether ``fit`` does; it takes several seconds
 
     weights: Tensor
     rates: Tensor
@@ -76,6 +89,8 @@ class TemplateMixture(TemplateModel):
         if variance and self.front_end != FrontEnd():
             raise InputError("model.variance does not work with model.resolution; leave one out")
         self.patch_size: Size = self.front_end.output_size(self.size)
+        self.box_size: tuple[float, float] = self.size
+        self.calibration: Calibration | None = None
 
         for name, value in (
             Parameters.initial(self.templates.detach(), self.poses).as_dict().items()
@@ -108,7 +123,7 @@ class TemplateMixture(TemplateModel):
         if not len(patches):
             return self.templates.new_zeros(0)
         with full_precision(self.templates.device):
-            layout = self._layout(patches, chunk_size)
+            layout = self.layout(patches, chunk_size)
             coefficients = Coefficients.of(self.get_parameters(), layout)
 
         def score(chunk: Chunk) -> Tensor:
@@ -127,7 +142,7 @@ class TemplateMixture(TemplateModel):
     def posterior(self, patches: PatchesLike, chunk_size: int | None = None) -> Posterior:
         """The probability of every template and pose, with places in the front end's pixels."""
         with full_precision(self.templates.device):
-            layout = self._layout(as_patches(patches), chunk_size)
+            layout = self.layout(as_patches(patches), chunk_size)
             return inference.posterior(self.get_parameters(), layout)
 
     @torch.no_grad()
@@ -137,6 +152,48 @@ class TemplateMixture(TemplateModel):
         best, seen = self._match(patches, chunk_size)
         tall, wide = (patches.sizes().double() / seen.sizes()).to(best.x.device).T
         return replace(best, x=(best.x + 0.5) * wide - 0.5, y=(best.y + 0.5) * tall - 0.5)
+
+    def detect(
+        self, images: Iterable[Any] | Dataset, false_alarms: float = FALSE_ALARMS, **scan: Any
+    ) -> list[Detections]:
+        """Find the thing in whole grey images of any sizes: a list, a stack or a ``Dataset``.
+
+        A model that is not calibrated is first calibrated on the bundled photographs.
+
+        Args:
+            false_alarms: how many boxes to expect in a megapixel of photographs that lack it.
+            **scan: the fields of ``Scan``, such as ``min_scale`` and ``rotations``.
+        """
+        poses, scanner = Scan(**scan), self.scanner()
+        threshold, names = self.threshold(false_alarms, poses), getattr(images, "paths", None)
+        return [
+            scanner.detect(
+                as_image(image, str(names[i]) if names else f"image {i}"), poses, threshold
+            )[0]
+            for i, image in enumerate(items_of(images))
+        ]
+
+    def threshold(self, false_alarms: float = FALSE_ALARMS, scan: Scan | None = None) -> float:
+        """The log ratio above which a scan gives ``false_alarms`` boxes a megapixel."""
+        if not 0 < false_alarms < math.inf:
+            raise InputError(f"false_alarms={false_alarms}: give a rate per megapixel, above 0")
+        calibration = self.calibration or self.calibrate_()
+        windows = 1e6 * self.scanner().windows_per_pixel(scan or Scan())
+        return calibration.threshold(false_alarms / windows)
+
+    def calibrate_(
+        self, photographs: Photographs | None = None, device: torch.device | None = None
+    ) -> Calibration:
+        """Count false alarms on photographs that lack the thing; left out, the bundled ones."""
+        photographs = bundled_photographs() if photographs is None else photographs
+        self.calibration = calibrate(self.scanner(device), photographs)
+        return self.calibration
+
+    def scanner(self, device: torch.device | None = None) -> Scanner:
+        if self.background_shape(self.patch_size)[0] != 1:
+            raise InputError("only a model of grey patches can scan; score windows with it instead")
+        device = device or self.templates.device
+        return Scanner(self.get_parameters(), self.front_end, self.box_size, device)
 
     def align(self, patches: PatchesLike, chunk_size: int | None = None) -> Tensor:
         """(N, C, h, w) the patches with their most probable poses undone, in their own units."""
@@ -151,8 +208,9 @@ class TemplateMixture(TemplateModel):
         They are exact under ``IID`` with no front end, and otherwise approximate.
         """
         generator, templates = seeded(seed), self.templates.cpu().double()
-        shape = (templates.shape[1], *self.footprint(self.patch_size))
-        patches = draw_backgrounds(self.background, n, shape, generator)
+        patches = draw_backgrounds(
+            self.background, n, self.background_shape(self.patch_size), generator
+        )
         chosen, wanted = self.draw_features(n, generator)
         shrink = self.front_end.for_windows(self.size)
         moved = project(shrink(patches), templates[chosen, None], wanted[:, None])
@@ -167,11 +225,9 @@ class TemplateMixture(TemplateModel):
         chosen = torch.multinomial(self.weights.cpu().double(), n, True, generator=generator)
         return chosen, draw_correlations(self.rates.cpu()[chosen], generator)
 
-    def footprint(self, patch_size: Size) -> Size:
-        """How many pixels of a patch of this size an unwarped template covers."""
-        sides = zip(self.size, patch_size, self.front_end.output_size(patch_size), strict=True)
-        height, width = (round(side * fine / coarse) for side, fine, coarse in sides)
-        return height, width
+    def background_shape(self, patch_size: Size) -> Shape:
+        """Of the background patches that go with training patches of this size."""
+        return self.front_end.background_shape((self.templates.shape[1], *self.size), patch_size)
 
     def prepare(self, patches: Patches) -> Patches:
         """The patches as the templates see them."""
@@ -180,6 +236,13 @@ class TemplateMixture(TemplateModel):
         if self.null is not None:
             check_grey_levels(patches)
         return self.front_end.apply(patches)
+
+    @staticmethod
+    def default_background() -> Background:
+        return Natural()
+
+    def describe_(self, patches: Patches) -> None:
+        """Keep whatever the model shows of its training patches, once it is fitted to them."""
 
     def get_parameters(self) -> Parameters:
         return Parameters(
@@ -207,31 +270,43 @@ class TemplateMixture(TemplateModel):
             "front_end": self.front_end.as_dict(),
             "variance": self.null is not None,
             "patch_size": self.patch_size,
+            "box_size": self.box_size,
+            "calibration": self.calibration and vars(self.calibration),
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        model = cls(
+        model = cls.shaped_by(config)
+        model.patch_size, model.box_size = config["patch_size"], config["box_size"]
+        model.calibration = config["calibration"] and Calibration(**config["calibration"])
+        return model
+
+    @classmethod
+    def shaped_by(cls, config: dict[str, Any]) -> Self:
+        return cls(
             config["n_templates"],
             config["size"],
             Poses(**config["poses"]),
             config["channels"],
-            FrontEnd.from_dict(config["front_end"]),
+            front_end_from(config["front_end"]),
             config["variance"],
         )
-        model.patch_size = config["patch_size"]
-        return model
 
     @torch.no_grad()
     def _match(self, patches: Patches, chunk_size: int | None) -> tuple[Matches, Patches]:
         with full_precision(self.templates.device):
-            layout = self._layout(patches, chunk_size)
+            layout = self.layout(patches, chunk_size)
             best = inference.best_matches(self.get_parameters(), layout.chunks(), layout)
         return best, layout.patches
 
-    def _layout(self, patches: Patches, chunk_size: int | None) -> Layout:
+    def layout(self, patches: Patches, chunk_size: int | None = None) -> Layout:
         patches, (count, channels) = self.prepare(patches), self.templates.shape[:2]
         if not self.poses.shifts:
             require_size(patches, self.front_end.output_size(self.patch_size), channels)
         device, dtype = self.templates.device, self.templates.dtype
         return Layout(patches, self.warps, count, channels, device, dtype, chunk_size)
+
+
+def front_end_from(saved: dict[str, Any]) -> FrontEnd:
+    kinds: dict[str, Any] = {kind.name: kind for kind in (FrontEnd, Downsample)}
+    return kinds[saved["name"]](**{key: value for key, value in saved.items() if key != "name"})

@@ -19,6 +19,7 @@ class Stage:
         sigmas: turns the templates' measured deviations into those to use; None keeps 1/sqrt(n).
         max_rounds: the stage is repeated, measuring anew, until the deviations settle.
         features_only: maximize the likelihood of the correlations, not of the data.
+        exact: let each deviation follow its template, from the background's shrunk moment.
     """
 
     name: str
@@ -26,6 +27,7 @@ class Stage:
     sigmas: Callable[[Tensor], Tensor] | None = None
     max_rounds: int = 1
     features_only: bool = False
+    exact: bool = False
 
 
 def _pooled(sigmas: Tensor) -> Tensor:
@@ -38,6 +40,7 @@ SHARED_STAGE = Stage("shared_sigma", sigmas=_pooled, max_rounds=10)
 FINAL_STAGE = Stage("own_sigma", held=("templates",), sigmas=torch.clone)
 # Under a smooth background, free weights and priors drift to a few templates and poses.
 RATES_STAGE = replace(FINAL_STAGE, held=("templates", "weights", "scale_priors", "rotation_priors"))
+EXACT_STAGE = Stage("exact_sigma", exact=True)
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Schedule:
 SCHEDULES = {
     # Under a smooth background the shared stage merges the templates, so the default skips it.
     "distinct": Schedule(patch_start, (IID_STAGE, RATES_STAGE)),
+    "exact": Schedule(patch_start, (IID_STAGE, EXACT_STAGE)),
     "paper": Schedule(random_start, (IID_STAGE, SHARED_STAGE, FINAL_STAGE)),
     "fixed": Schedule(patch_start, (replace(IID_STAGE, held=("templates", "null")), RATES_STAGE)),
     "features": Schedule(patch_start, (Stage("features", features_only=True),)),

@@ -41,7 +41,7 @@ class Composing:
         else:
             search = Search(**state.history["search"])
             steps = [Step(**step) for step in state.history["steps"]]
-            self.learner = Learner(data, earlier.primitives, options, earlier.layers, search, steps)
+            self.learner = Learner(data, primitives, options, earlier.layers, search, steps)
 
     @property
     def library(self) -> CompositionLibrary:
@@ -105,6 +105,7 @@ class Composing:
                 f"Layer {number}: {len(layer)} compositions with {choices} OR branches, in areas "
                 f"of radius {layer.scale.radius:.3g}; {unmodelled:.0%} of the elements are clutter."
             )
+        plain = {key: value for key, value in vars(learner.primitives).items() if key != "model"}
         board.text("report", "\n".join(lines))
         print(*lines, sep="\n")
         return {
@@ -112,6 +113,6 @@ class Composing:
             "iterations": len(learner.steps),
             "n_images": len(self.data),
             "device": str(learner.device),
-            "primitives": self.library.get_config()["primitives"],
+            "primitives": {"name": learner.primitives.name, **plain},
             "layers": layers,
         }

@@ -1,0 +1,2 @@
+# The detections of the mixture in primitives.checkpoint.
+name: templates

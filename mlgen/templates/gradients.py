@@ -1,0 +1,153 @@
+"""The detector's front end: oriented gradients, whitened by the background's statistics.
+
+Every step is local, so a crop and the same place in a whole image give the same features, but for
+what lies beyond the crop's edge.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn.functional import avg_pool2d, conv2d, pad, unfold
+
+from mlgen.errors import InputError
+from mlgen.patches import Patches, Size, SizeGroup
+from mlgen.templates.front_ends import FrontEnd, Shape
+
+DIRECTIONS = 8
+CELL = 3  # pixels between samples
+WORKING_PIXELS = 1200  # crops of any size are brought to about this many
+BLUR = 1.5
+NEAR, FAR = 3, 7  # in cells: the neighbourhoods whose gradient energy a cell is divided by
+FAR_SHARE = 0.5
+FLAT_GRADIENT = 1e-4  # as a share of the image's range; rounding errors stay well below it
+NEIGHBOURHOOD = 3  # of the whitening filter, in cells
+SHRINKAGE = 0.5
+BATCH = 512
+
+
+@dataclass(frozen=True, eq=False)
+class OrientedGradients(FrontEnd):
+    """Resize a patch to ``resolution``, and describe each cell by its gradients' directions.
+
+    Attributes:
+        mean: of a channel, over the background.
+        whitening: (C, C, k, k) filter; None until ``fitted``.
+    """
+
+    name: ClassVar[str] = "gradients"
+    stride: ClassVar[int] = CELL
+    channels: ClassVar[int] = DIRECTIONS
+    halo: ClassVar[int] = 1 + FAR // 2 + NEIGHBOURHOOD // 2  # the blur reaches one cell
+
+    resolution: Size
+    mean: float = 0.0
+    whitening: Tensor | None = field(default=None, repr=False)
+
+    @classmethod
+    def for_crops(cls, size: Size) -> "OrientedGradients":
+        zoom = math.sqrt(WORKING_PIXELS / math.prod(size))
+        height, width = (CELL * max(4, round(side * zoom / CELL)) for side in size)
+        return cls((height, width))
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        return self.dense(self._resized(pixels))
+
+    def dense(self, images: Tensor) -> Tensor:
+        """(n, 8, H / 3, W / 3), from (n, 1, H, W) images whose range is about 1."""
+        maps, activity = _normalized_gradients(images)
+        maps = (maps - self.mean) * activity  # a flat region is exactly zero
+        if self.whitening is None:
+            return maps
+        return conv2d(maps, self.whitening.to(maps), padding=NEIGHBOURHOOD // 2)
+
+    def fitted(self, background: Tensor) -> "OrientedGradients":
+        """With the filter that decorrelates neighbouring cells of ``background`` patches."""
+        plain = replace(self, mean=0.0, whitening=None)
+        maps = torch.cat([plain(batch) for batch in background.split(BATCH)])
+        mean, dimensions = float(maps.mean()), DIRECTIONS * NEIGHBOURHOOD**2
+        covariance = torch.zeros(dimensions, dimensions, dtype=torch.float64)
+        for batch in maps.split(BATCH):
+            cells = unfold(batch - mean, NEIGHBOURHOOD).transpose(0, 1).flatten(1)
+            covariance += (cells @ cells.T).double()
+        values, vectors = torch.linalg.eigh(covariance * dimensions / covariance.trace())
+        whitening = vectors * ((1 - SHRINKAGE) * values + SHRINKAGE).rsqrt() @ vectors.T
+        of_centre = whitening.unflatten(0, (DIRECTIONS, -1))[:, NEIGHBOURHOOD**2 // 2]
+        shape = (DIRECTIONS, DIRECTIONS, NEIGHBOURHOOD, NEIGHBOURHOOD)
+        return replace(self, mean=mean, whitening=of_centre.reshape(shape).float().clone())
+
+    def output_size(self, size: Size) -> Size:
+        return self.resolution[0] // CELL, self.resolution[1] // CELL
+
+    def background_shape(self, template: Shape, patch_size: Size) -> Shape:
+        # Small crops are enlarged, and the background must be as blurred as they are.
+        return 1, *min(patch_size, self.resolution, key=math.prod)
+
+    def apply(self, patches: Patches) -> Patches:
+        maps = []
+        for group in patches.groups:
+            patches.check_channels(group, 1)
+            if min(group.size) == 0:
+                raise InputError(f"{patches.describe(group.indices[0])} has no pixels; remove it")
+            step = max(1, min(BATCH, 2**22 // math.prod(group.size)))
+            maps += [self(batch) for batch in group.pixels.split(step)]
+        names = [patches.describe(index) for index in range(len(patches))]
+        return Patches([SizeGroup(list(range(len(patches))), patches.in_order(maps))], names)
+
+    def _resized(self, pixels: Tensor) -> Tensor:
+        """In float32 with a range of 1. Matrices do the resizing, as they can be exported."""
+        pixels = pixels.double()
+        pixels = pixels - pixels.amin((1, 2, 3), keepdim=True)
+        reach = pixels.amax((1, 2, 3), keepdim=True)
+        pixels = (pixels / reach.masked_fill(reach == 0, 1)).float()
+        if pixels.shape[2:] == self.resolution:
+            return pixels
+        down, across = (
+            _resizing(have, want, pixels.device)
+            for have, want in zip(pixels.shape[2:], self.resolution, strict=True)
+        )
+        return down @ pixels @ across.T
+
+
+def _resizing(have: int, want: int, device: torch.device) -> Tensor:
+    """(want, have) anti-aliased linear interpolation."""
+    ratio = have / want
+    centres = (torch.arange(want, device=device) + 0.5) * ratio - 0.5
+    distances = (torch.arange(have, device=device) - centres[:, None]).abs()
+    weights = (1 - distances / max(1.0, ratio)).clamp(min=0)
+    return weights / weights.sum(1, keepdim=True)
+
+
+def _normalized_gradients(images: Tensor) -> tuple[Tensor, Tensor]:
+    """Each direction's share of the local gradient energy, and whether a cell has any."""
+    padded = pad(images, (1, 1, 1, 1), "replicate")
+    dx = padded[..., 1:-1, 2:] - padded[..., 1:-1, :-2]
+    dy = padded[..., 2:, 1:-1] - padded[..., :-2, 1:-1]
+    length = (dx * dx + dy * dy + 1e-20).sqrt()
+    angles = torch.arange(DIRECTIONS, device=images.device).to(images) * (2 * math.pi / DIRECTIONS)
+    # A gradient counts for the two directions on either side of it.
+    beyond = math.cos(2 * math.pi / DIRECTIONS)
+    weights = torch.stack([angles.cos(), angles.sin(), torch.full_like(angles, -beyond)])
+    # This leaves the channels last in memory, where the pooling is several times faster.
+    votes = torch.cat([dx, dy, length], 1).flatten(2).mT @ (weights / (1 - beyond))
+    cells = _pooled(votes.relu_().unflatten(1, images.shape[2:]).movedim(3, 1))
+    energy = cells.sum(1, keepdim=True).square()
+    energy = _local_mean(energy, NEAR) + FAR_SHARE * _local_mean(energy, FAR)
+    # The root evens out strong and weak edges. Its slope at zero is kept finite.
+    maps = (cells * (energy + FLAT_GRADIENT**2).rsqrt() + 1e-6).sqrt()
+    return maps, energy / (energy + FLAT_GRADIENT**2)
+
+
+def _pooled(maps: Tensor) -> Tensor:
+    """Blurred, and sampled at the centre of each cell."""
+    steps = torch.arange(-3, 4, device=maps.device).to(maps)
+    taps = torch.softmax(-0.5 * (steps / BLUR) ** 2, 0)
+    kernel = (taps[:, None] * taps).expand(DIRECTIONS, 1, -1, -1)
+    return conv2d(maps, kernel, stride=CELL, padding=3 - CELL // 2, groups=DIRECTIONS)
+
+
+def _local_mean(values: Tensor, side: int) -> Tensor:
+    rows = avg_pool2d(values, (side, 1), 1, (side // 2, 0), count_include_pad=False)
+    return avg_pool2d(rows, (1, side), 1, (0, side // 2), count_include_pad=False)

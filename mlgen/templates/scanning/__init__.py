@@ -1,0 +1,1 @@
+"""Finding a mixture's templates in whole images."""

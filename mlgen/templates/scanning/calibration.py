@@ -1,0 +1,67 @@
+"""From a rate of false alarms to a threshold, by scanning photographs that lack the thing."""
+
+import copy
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mlgen.errors import InputError
+from mlgen.templates.photographs import Photographs
+from mlgen.templates.sampling import seeded
+from mlgen.templates.scanning.detections import Scan
+from mlgen.templates.scanning.scanner import Scanner, as_image
+
+MAX_PHOTOGRAPHS = 48
+PIXELS = 4_000_000  # in all, at the resolution that the templates see at scale 1
+KEPT_SCORES = 4096
+TAIL = 40  # beyond the highest few scores, an exponential is fitted to this many
+STREAM = 2**31 + 1  # that no fit draws from
+
+
+@dataclass(frozen=True)
+class Calibration:
+    scores: Tensor  # of the highest false alarms, descending
+    windows: int  # that they were found among
+
+    def threshold(self, per_window: float) -> float:
+        """The log ratio that this share of windows exceeds and survives suppression with."""
+        count, scores = per_window * self.windows, self.scores.double()
+        tail = min(TAIL, len(scores) - 1)
+        if count >= tail:
+            return float(scores[min(round(count), len(scores) - 1)])
+        excess = float((scores[:tail] - scores[tail]).mean())
+        return float(scores[tail]) + excess * math.log(tail / count)
+
+
+def calibrate(scanner: Scanner, photographs: Photographs, seed: int = 0) -> Calibration:
+    """Run the default scan on a random piece of each of some photographs."""
+    generator, zoom = seeded(seed, STREAM), math.sqrt(math.prod(scanner.zoom()))
+    chosen = torch.randperm(len(photographs), generator=generator)[:MAX_PHOTOGRAPHS].tolist()
+    # Photographs look alike at any scale. Large crops would leave few windows in them, so the
+    # boxes are then shrunk to the templates' own resolution.
+    shrink = min(1.0, zoom)
+    scanner = copy.copy(scanner)
+    scanner.box = (scanner.box[0] * shrink, scanner.box[1] * shrink)
+    side = math.sqrt(PIXELS / max(1, len(chosen))) / max(1.0, zoom)
+    side = round(min(max(side, 3 * max(scanner.box)), 2048))
+    scores, windows = [torch.zeros(0, dtype=torch.float64)], 0
+    for index in chosen:
+        image = as_image(photographs[index], f"photograph {index}")
+        top, left = (
+            int(torch.randint(max(1, length - side), (), generator=generator))
+            for length in image.shape
+        )
+        found, tried = scanner.detect(
+            image[top : top + side, left : left + side], Scan(), -math.inf
+        )
+        scores.append(found.log_ratio)
+        windows += tried
+    highest = torch.cat(scores).sort(descending=True).values[:KEPT_SCORES]
+    if len(highest) < 10:
+        raise InputError(
+            "the background photographs are too small or too flat to count false alarms on; "
+            "set background.path to more or larger ones"
+        )
+    return Calibration(highest.float(), windows)

@@ -1,0 +1,162 @@
+"""Scoring every window of an image, tile by tile, and keeping the peaks."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mlgen.devices import full_precision
+from mlgen.errors import InputError
+from mlgen.patches import as_tensor
+from mlgen.templates.density import background_log_density, feature_log_density
+from mlgen.templates.front_ends import FrontEnd
+from mlgen.templates.likelihood import LOWEST_EXPONENT
+from mlgen.templates.parameters import Parameters
+from mlgen.templates.scanning.correlator import Correlator
+from mlgen.templates.scanning.detections import Detections, Scan
+from mlgen.templates.scanning.views import View
+
+CPU_TILE_PIXELS, GPU_TILE_PIXELS = 256, 1024
+MAX_PEAKS = 20_000  # in an image; suppression takes the square of their number
+MAX_VIEW_PIXELS = 2**31
+
+
+class Scanner:
+    """A mixture's templates, ready to scan on one device.
+
+    Args:
+        box: the (height, width) that a template covers in an image, at scale 1.
+    """
+
+    def __init__(
+        self,
+        parameters: Parameters,
+        front_end: FrontEnd,
+        box: tuple[float, float],
+        device: torch.device,
+    ) -> None:
+        exact = parameters.map(lambda value: value.detach().to(device, torch.float64))
+        self.front_end, self.box, self.device = front_end, box, device
+        self.correlator = Correlator(exact.templates)
+        self.window = tuple(side * front_end.stride for side in self.correlator.size)
+        offsets = exact.weights.log() + feature_log_density(0.0, exact.rates)
+        offsets = offsets - background_log_density(0.0, exact.sigmas)
+        self.offsets, self.rates, self.curvatures = (
+            value.float()[:, None, None] for value in (offsets, exact.rates, 0.5 / exact.sigmas**2)
+        )
+
+    def zoom(self, scale: float = 1.0) -> tuple[float, float]:
+        return self.window[0] / self.box[0] / scale, self.window[1] / self.box[1] / scale
+
+    def windows_per_pixel(self, scan: Scan) -> float:
+        areas = sum(math.prod(self.zoom(scale)) for scale in scan.scales)
+        return len(scan.rotations) * areas / self.front_end.stride**2
+
+    @torch.no_grad()
+    def detect(self, image: Tensor, scan: Scan, threshold: float) -> tuple[Detections, int]:
+        """The boxes above ``threshold`` in an image from ``as_image``, and the windows tried."""
+        from torchvision.ops import nms  # torchvision takes seconds to import
+
+        if image.numel() * math.prod(self.zoom(scan.min_scale)) > MAX_VIEW_PIXELS:
+            raise InputError("the image is too large for such small boxes; raise scan.min_scale")
+        image = image.to(self.device)
+        peaks, tried = torch.zeros(0, 7, dtype=torch.float64, device=self.device), 0
+        with full_precision(self.device):
+            for scale in scan.scales:
+                upright = View.of(image, self.zoom(scale))
+                for view in (replace(upright, rotation=angle) for angle in scan.rotations):
+                    for found, count in self._tiles(view, scale, scan, threshold):
+                        peaks, tried = torch.cat([peaks, found]), tried + count
+                        if len(peaks) > 2 * MAX_PEAKS:
+                            peaks = peaks[peaks[:, 0].topk(MAX_PEAKS).indices]
+        peaks = peaks[peaks[:, 0].argsort(descending=True, stable=True)[:MAX_PEAKS]].cpu()
+        score, template, scales, rotation, x, y, correlation = peaks.T
+        sizes = self.box[1] * scales, self.box[0] * scales
+        every = Detections(score, template.long(), scales, rotation, x, y, *sizes, correlation)
+        return every[nms(every.boxes, score, scan.overlap)], tried
+
+    def _tiles(
+        self, view: View, scale: float, scan: Scan, threshold: float
+    ) -> Iterator[tuple[Tensor, int]]:
+        """Each tile's peaks as rows, and how many of its windows lie on the image."""
+        stride, size = self.front_end.stride, self.correlator.size
+        # A peak is compared with its neighbours, which need the front end's context too.
+        halo = self.front_end.halo
+        pixels = CPU_TILE_PIXELS if self.device.type == "cpu" else GPU_TILE_PIXELS
+        tile = scan.tile or max(round(pixels / stride**0.5), 2 * max(size))
+        spans = [
+            _spans(math.floor(low / stride) - 1, math.ceil(high / stride) - side + 2, tile)
+            for (low, high), side in zip(view.bounds(), size, strict=True)
+        ]
+        for rows, columns in product(*spans):
+            v, u = (
+                (
+                    torch.arange(span.start - 1, span.stop + 1, device=self.device).double()
+                    + side / 2
+                )
+                * stride
+                for span, side in zip((rows, columns), size, strict=True)
+            )
+            # Windows on a coarse grid may stick out by less than its step.
+            inside = view.holds(u.float(), v[:, None].float(), self.window, stride - 1)
+            if not (count := int(inside[1:-1, 1:-1].sum())):
+                continue
+            extent = [
+                (len(a) + side - 1 + 2 * halo) * stride
+                for a, side in zip((v, u), size, strict=True)
+            ]
+            corner = [(span.start - 1 - halo) * stride for span in (rows, columns)]
+            maps = self.front_end.dense(view.tile(corner, extent))[0]
+            correlations, textured = self.correlator(
+                maps[:, halo : -halo or None, halo : -halo or None]
+            )
+            y, x, *facts = self._peaks(correlations, inside & textured, threshold)
+            at = [along - 0.5 for along in view.to_image(u[x], v[y])]
+            pose = [torch.full_like(at[0], value) for value in (scale, view.rotation)]
+            yield torch.stack([*facts[:2], *pose, *at, facts[2]], 1), count
+
+    def _peaks(self, correlations: Tensor, usable: Tensor, threshold: float) -> list[Tensor]:
+        """The row, column, log ratio, template and correlation of each local maximum."""
+        # The likelihood's square would make a photographic negative as good as the thing itself.
+        s = correlations.clamp_(min=0)
+        terms = torch.addcmul(self.rates, s, self.curvatures).mul_(s).add_(self.offsets)
+        best = terms.amax(0).masked_fill_(~usable, -torch.inf)
+        around = best.unfold(0, 3, 1).amax(2)
+        around = torch.maximum(torch.maximum(around[:, :-2], around[:, 1:-1]), around[:, 2:])
+        core, least = best[1:-1, 1:-1], threshold - math.log(len(terms))
+        y, x = ((core == around) & (core > least)).nonzero().T + 1
+        at_peaks = terms[:, y, x].double()
+        top, template = at_peaks.max(0)
+        scores = top + (at_peaks - top).clamp(min=LOWEST_EXPONENT).exp().sum(0).log()
+        correlation = s[template, y, x]
+        kept = (scores > threshold) & (correlation > 0)
+        return [value[kept] for value in (y, x, scores, template.double(), correlation.double())]
+
+
+def _spans(start: int, stop: int, most: int) -> list[range]:
+    """Runs of equal length, but for the last."""
+    if stop <= start:
+        return []
+    length = math.ceil((stop - start) / math.ceil((stop - start) / most))
+    return [range(at, min(at + length, stop)) for at in range(start, stop, length)]
+
+
+def as_image(pixels: Any, name: str) -> Tensor:
+    """(H, W) float32 from 0 to 1. The offset goes first, so that it costs no precision."""
+    image = as_tensor(pixels[0] if isinstance(pixels, tuple) else pixels).detach()
+    image = image[0] if image.ndim == 3 and len(image) == 1 else image
+    if image.ndim != 2 or not image.numel():
+        raise InputError(
+            f"{name} has shape {tuple(image.shape)}; pass a list or stack of grey (H, W) images"
+        )
+    image = image.to(
+        torch.float64 if image.itemsize > 2 and image.dtype != torch.float32 else torch.float32
+    )
+    low, high = image.aminmax()
+    if not (low.isfinite() and high.isfinite()):
+        raise InputError(f"{name} holds NaN or infinity; repair or remove it")
+    return (image - low).div_(float(high - low) or 1).float()

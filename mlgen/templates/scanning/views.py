@@ -1,0 +1,83 @@
+"""An image as seen at one scale and rotation, read a tile at a time."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import grid_sample, interpolate
+
+from mlgen.patches import Size
+
+
+@dataclass(frozen=True)
+class View:
+    """In a view, a thing that is turned by ``rotation`` in the image stands upright.
+
+    Coordinates here measure from the image's top left corner, so pixel 0 spans 0 to 1.
+
+    Attributes:
+        pixels: (H, W) the image, shrunk with anti-aliasing if the view is smaller.
+        size: of the image as given.
+        zoom: (y, x) pixels of the view for one of the image.
+    """
+
+    pixels: Tensor
+    size: Size
+    zoom: tuple[float, float]
+    rotation: float = 0.0
+
+    @classmethod
+    def of(cls, image: Tensor, zoom: tuple[float, float]) -> "View":
+        size = (image.shape[0], image.shape[1])
+        shrunk = [max(1, round(side * min(1, z))) for side, z in zip(size, zoom, strict=True)]
+        if shrunk != list(size):
+            image = interpolate(image[None, None], shrunk, mode="bilinear", antialias=True)[0, 0]
+        return cls(image, size, zoom)
+
+    @property
+    def matrix(self) -> tuple[float, float, float, float]:
+        """(a, b, c, d) such that (u, v) of the view is (a u + b v, c u + d v) of the image."""
+        cos, sin = math.cos(math.radians(self.rotation)), math.sin(math.radians(self.rotation))
+        return cos / self.zoom[1], sin / self.zoom[0], -sin / self.zoom[1], cos / self.zoom[0]
+
+    def to_image(self, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        a, b, c, d = self.matrix
+        return a * u + b * v, c * u + d * v
+
+    def bounds(self) -> tuple[tuple[float, float], tuple[float, float]]:
+        """The (least, most) v and u that the image reaches."""
+        a, b, c, d = self.matrix
+        corners = [(x, y) for x in (0, self.size[1]) for y in (0, self.size[0])]
+        us = [(d * x - b * y) / (a * d - b * c) for x, y in corners]
+        vs = [(a * y - c * x) / (a * d - b * c) for x, y in corners]
+        return (min(vs), max(vs)), (min(us), max(us))
+
+    def holds(self, u: Tensor, v: Tensor, box: Sequence[int], slack: float = 0.0) -> Tensor:
+        """Whether a ``box`` of the view, centred at (u, v), is inside the image."""
+        a, b, c, d = map(abs, self.matrix)
+        half_u, half_v = box[1] / 2 - slack - 1e-3, box[0] / 2 - slack - 1e-3
+        x, y = self.to_image(u, v)
+        across = (x - self.size[1] / 2).abs() <= self.size[1] / 2 - a * half_u - b * half_v
+        return across & ((y - self.size[0] / 2).abs() <= self.size[0] / 2 - c * half_u - d * half_v)
+
+    def tile(self, corner: Sequence[int], size: Sequence[int]) -> Tensor:
+        """(1, 1, h, w) pixels of the view. Beyond the image, its edge is repeated."""
+        device, (height, width) = self.pixels.device, self.pixels.shape
+        v, u = (torch.arange(at, at + n, device=device) for at, n in zip(corner, size, strict=True))
+        if self.rotation == 0 and self.zoom == (1, 1):
+            rows = self.pixels.index_select(0, v.clamp(0, height - 1))
+            return rows.index_select(1, u.clamp(0, width - 1))[None, None]
+        a, b, c, d = self.matrix
+        along_u, along_v = (
+            (
+                (steps.double() + 0.5)[:, None] * 2 * steps.new_tensor(by, dtype=torch.float64)
+            ).float()
+            for steps, by in (
+                (u, (a / self.size[1], c / self.size[0])),
+                (v, (b / self.size[1], d / self.size[0])),
+            )
+        )
+        grid = along_u + (along_v - 1)[:, None]
+        return grid_sample(self.pixels[None, None], grid[None], "bilinear", "border", False)

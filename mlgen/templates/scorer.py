@@ -1,0 +1,86 @@
+"""A mixture's score for one size of patch, in plain operations that can be exported."""
+
+import torch
+from torch import Tensor, nn
+
+from mlgen.errors import InputError
+from mlgen.patches import Size, as_patches, format_size
+from mlgen.templates.correlation import unfold_windows
+from mlgen.templates.likelihood import Coefficients, chunk_terms
+from mlgen.templates.model import TemplateMixture
+from mlgen.templates.sphere import inverse_norm
+
+
+class Scorer(nn.Module):
+    """Maps (N, C, H, W) floats of one ``size`` to the log ratios that ``model`` gives them now.
+
+    Where the windows lie, and what they overlap, is worked out once and kept as constants.
+    """
+
+    pixels: Tensor
+    inside: Tensor
+    anchors: Tensor
+    filters: Tensor
+    support: Tensor
+    counts: Tensor
+    means: Tensor
+    factors: Tensor
+    rates: Tensor
+    curvatures: Tensor
+    offsets: Tensor
+
+    @torch.no_grad()
+    def __init__(self, model: TemplateMixture, size: Size) -> None:
+        super().__init__()
+        if not isinstance(model, TemplateMixture) or model.null is not None:
+            raise InputError("only a mixture without a variance component can be exported")
+        self.front_end, self.size = model.front_end, (size[0], size[1])
+        self.channels = model.background_shape(model.patch_size)[0]
+        layout = model.layout(as_patches(torch.zeros(1, self.channels, *size)))
+        chunk, coefficients = next(layout.chunks()), Coefficients.of(model.get_parameters(), layout)
+        terms = chunk_terms(coefficients, chunk, layout)
+        windows, seen = terms.windows, layout.patches.stack()
+
+        # Each window's pixels, as numbers from 1 in the front end's output; 0 is outside.
+        numbers = torch.arange(1, seen.numel() + 1, device=layout.device).view_as(seen)
+        framed = layout.frame(numbers, chunk.anchors.shape[:2]).movedim(0, -1)
+        pixels = unfold_windows(framed, layout.warps.canvas).flatten(0, 2).flatten(1).T
+        anchors = layout.anchors(numbers, chunk.anchors.shape[:2]).flatten()
+        posed = coefficients.posed
+
+        def by_place(values: Tensor) -> Tensor:
+            return values.flatten(2).permute(2, 0, 1)
+
+        constants = {
+            "pixels": (pixels - 1).clamp(min=0),
+            "inside": (pixels > 0).float(),
+            "anchors": anchors[:, None] - 1,
+            "filters": posed.canvases.flatten(2).flatten(0, 1).T,
+            "support": layout.warps.support.flatten(1).repeat(1, layout.channels).T,
+            "counts": by_place(windows.counts),
+            "means": by_place(windows.look_up(posed.means)),
+            "factors": by_place(windows.look_up(posed.inverse_norms)),
+            "rates": coefficients.rates.flatten(),
+            "curvatures": by_place(coefficients.curvatures * windows.counts),
+            "offsets": by_place(terms.log_joint).clamp(min=-1e30),  # the patch was flat
+        }
+        for name, value in constants.items():
+            value = value.float() if value.is_floating_point() else value
+            self.register_buffer(name, value.cpu().contiguous())
+        self.eval()
+
+    def forward(self, patches: Tensor) -> Tensor:
+        if patches.shape[1:] != (self.channels, *self.size):
+            raise InputError(f"this scorer takes (N, {self.channels}) x {format_size(self.size)}")
+        seen = self.front_end(patches).flatten(1)
+        seen = seen - seen.amin(1, keepdim=True)
+        reach = seen.amax(1, keepdim=True)
+        seen = (seen / reach.masked_fill(reach == 0, 1)).float()
+        windows = (seen[:, self.pixels] - seen[:, self.anchors]) * self.inside
+        sums = (windows @ self.support)[..., None]
+        energy = (windows.square() @ self.support)[..., None] - sums.square() / self.counts
+        products = (windows @ self.filters).unflatten(2, self.means.shape[1:]) - self.means * sums
+        s = products * self.factors * inverse_norm(energy)
+        terms = (self.offsets + s * (self.rates + self.curvatures * s)).flatten(1)
+        best = terms.amax(1, keepdim=True)
+        return best[:, 0] + (terms - best).exp().sum(1).log()
