@@ -1,3 +1,4 @@
+import os
 import sys
 
 import numpy as np
@@ -7,6 +8,11 @@ from PIL import Image
 from skimage import data
 
 from mlgen.cli.main import main
+
+# The tests run in two processes, and are too small to gain from threads. Commands that they start
+# must use as many as they do, to give the same models.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 

@@ -217,7 +217,7 @@ def test_resuming_refuses_other_settings_and_other_data(command, refusal, face_f
     assert "differ" in refusal("train", "resume=run", "data.path=moved")
 
 
-@pytest.mark.parametrize("name", ["train", "score", "sample", "compose", "parse"])
+@pytest.mark.parametrize("name", ["train", "score", "detect", "sample", "compose", "parse"])
 def test_help_lists_the_settings(command, capsys, name):
     assert name in command("--help")
     with pytest.raises(SystemExit) as stop:

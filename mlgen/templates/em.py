@@ -13,7 +13,7 @@ from mlgen.patches import Patches, PatchesLike, as_patches, as_tensor
 from mlgen.templates.backgrounds import Background, draw_for_fitting
 from mlgen.templates.correlation import with_moments
 from mlgen.templates.e_step import e_step
-from mlgen.templates.exact import SecondMoment, exact_step
+from mlgen.templates.exact import SecondMoment, check_poses, exact_step
 from mlgen.templates.front_ends import FrontEnd
 from mlgen.templates.history import StageResult
 from mlgen.templates.inference import Matches, best_matches
@@ -106,6 +106,9 @@ class EM:
         self.schedule = SCHEDULES[self.options.schedule or model.default_schedule]
         self.stages = self.schedule.stages[: 1 if self.background.is_white else None]
 
+        if exact := any(stage.exact for stage in self.stages):
+            check_poses(model.poses, model.front_end)
+
         count, channels = model.templates.shape[:2]
         device = resolve_device(self.options.device)
         if self.options.device == "auto" and model.templates.is_cuda:
@@ -131,7 +134,7 @@ class EM:
                 self.patches, model.warps, count, channels, device, dtype, chunk_size
             )
             self.chunks = list(with_moments(self.layout.chunks(), self.layout))
-            if any(stage.exact for stage in self.stages):
+            if exact:
                 windows = self.background_sample.patches
                 shrinkage = self.options.shrinkage or model.default_shrinkage
                 self.moment = SecondMoment.of(windows, shrinkage, device)

@@ -11,9 +11,12 @@ from torch import Tensor
 from mlgen.errors import InputError
 from mlgen.templates.density import solve_rate
 from mlgen.templates.e_step import Statistics
+from mlgen.templates.front_ends import FrontEnd
+from mlgen.templates.gradients import OrientedGradients
 from mlgen.templates.layout import Layout
 from mlgen.templates.m_step import EMPTY_COUNT, template_gradient
 from mlgen.templates.parameters import Parameters
+from mlgen.templates.poses import Poses
 from mlgen.templates.sphere import standardize
 
 MAX_NUMBERS = 4096  # in a template, as C is a full matrix
@@ -41,6 +44,18 @@ class SecondMoment:
     def sigmas(self, templates: Tensor) -> Tensor:
         along = standardize(templates.double()).flatten(1) @ self.vectors
         return (along.square() @ self.values).sqrt().to(templates.dtype)
+
+
+def check_poses(poses: Poses, front_end: FrontEnd) -> None:
+    """A template could lower its sigma with noise that a warp blurs away or an overhang cuts off.
+
+    After whitening, noise has nearly the sigma of any other template, so that gains it nothing.
+    """
+    if poses.warps != [(1, 0)] or (poses.overhang and not isinstance(front_end, OrientedGradients)):
+        raise InputError(
+            "fit.schedule=exact allows shifts, but no scales, rotations or overhang; "
+            "leave those out, or use fit.schedule=distinct"
+        )
 
 
 def exact_step(

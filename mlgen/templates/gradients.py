@@ -122,10 +122,11 @@ def _resizing(have: int, want: int, device: torch.device) -> Tensor:
 
 def _normalized_gradients(images: Tensor) -> tuple[Tensor, Tensor]:
     """Each direction's share of the local gradient energy, and whether a cell has any."""
-    padded = pad(images, (1, 1, 1, 1), "replicate")
+    # In these units the guards below are not tiny. ONNX's optimizer takes a tiny term for zero.
+    padded = pad(images / FLAT_GRADIENT, (1, 1, 1, 1), "replicate")
     dx = padded[..., 1:-1, 2:] - padded[..., 1:-1, :-2]
     dy = padded[..., 2:, 1:-1] - padded[..., :-2, 1:-1]
-    length = (dx * dx + dy * dy + 1e-20).sqrt()
+    length = (dx * dx + dy * dy + 1e-6).sqrt()
     angles = torch.arange(DIRECTIONS, device=images.device).to(images) * (2 * math.pi / DIRECTIONS)
     # A gradient counts for the two directions on either side of it.
     beyond = math.cos(2 * math.pi / DIRECTIONS)
@@ -136,8 +137,8 @@ def _normalized_gradients(images: Tensor) -> tuple[Tensor, Tensor]:
     energy = cells.sum(1, keepdim=True).square()
     energy = _local_mean(energy, NEAR) + FAR_SHARE * _local_mean(energy, FAR)
     # The root evens out strong and weak edges. Its slope at zero is kept finite.
-    maps = (cells * (energy + FLAT_GRADIENT**2).rsqrt() + 1e-6).sqrt()
-    return maps, energy / (energy + FLAT_GRADIENT**2)
+    maps = (cells * (energy + 1).rsqrt() + 1e-6).sqrt()
+    return maps, energy / (energy + 1)
 
 
 def _pooled(maps: Tensor) -> Tensor:

@@ -69,6 +69,13 @@ class Scorer(nn.Module):
             self.register_buffer(name, value.cpu().contiguous())
         self.eval()
 
+    def export(self) -> torch.export.ExportedProgram:
+        """For batches of any length. ``torch.export.save`` and ``torch.onnx.export`` take it."""
+        example = self.filters.new_zeros(2, self.channels, *self.size)
+        return torch.export.export(
+            self, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
+        )
+
     def forward(self, patches: Tensor) -> Tensor:
         if patches.shape[1:] != (self.channels, *self.size):
             raise InputError(f"this scorer takes (N, {self.channels}) x {format_size(self.size)}")
