@@ -65,7 +65,7 @@ def lfw_task() -> Tasks:
 
 
 def cats_task(animals: Path) -> Tasks:
-    files = read_patches(animals, (80, 80))
+    files = read_patches(animals, (64, 64))  # the most that the exact step takes
     cats = torch.tensor([name.startswith("CatHead/") for name in files.names])
     return {"cats": _two_folds(files.stack()[cats], files.stack()[~cats])}
 

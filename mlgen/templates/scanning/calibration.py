@@ -12,6 +12,7 @@ from mlgen.templates.photographs import Photographs
 from mlgen.templates.sampling import seeded
 from mlgen.templates.scanning.detections import Scan
 from mlgen.templates.scanning.scanner import Scanner, as_image
+from mlgen.templates.scanning.views import View
 
 MAX_PHOTOGRAPHS = 48
 PIXELS = 4_000_000  # in all, at the resolution that the templates see at scale 1
@@ -49,13 +50,7 @@ def calibrate(scanner: Scanner, photographs: Photographs, seed: int = 0) -> Cali
     scores, windows = [torch.zeros(0, dtype=torch.float64)], 0
     for index in chosen:
         image = as_image(photographs[index], f"photograph {index}")
-        top, left = (
-            int(torch.randint(max(1, length - side), (), generator=generator))
-            for length in image.shape
-        )
-        found, tried = scanner.detect(
-            image[top : top + side, left : left + side], Scan(), -math.inf
-        )
+        found, tried = scanner.detect(_piece(image, side, generator), Scan(), -math.inf)
         scores.append(found.log_ratio)
         windows += tried
     highest = torch.cat(scores).sort(descending=True).values[:KEPT_SCORES]
@@ -65,3 +60,14 @@ def calibrate(scanner: Scanner, photographs: Photographs, seed: int = 0) -> Cali
             "set background.path to more or larger ones"
         )
     return Calibration(highest.float(), windows)
+
+
+def _piece(image: Tensor, side: int, generator: torch.Generator) -> Tensor:
+    """Up to ``side`` pixels square, shrunk by up to half, as other cameras pack more detail."""
+    zoom, down, across = torch.rand(3, generator=generator).tolist()
+    zoom = max(0.5**zoom, min(1.0, side / max(image.shape)))
+    wide = round(side / zoom)
+    top, left = (
+        int(u * max(0, n - wide)) for u, n in zip((down, across), image.shape, strict=True)
+    )
+    return View.of(image[top : top + wide, left : left + wide], (zoom, zoom)).pixels

@@ -1,6 +1,7 @@
 """Normalized correlation of templates with every window of an image."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ FLAT_NORM = 1e-3
 FFT_MULTIPLE = 32  # transforms of such lengths are fast, and few spectra need to be kept
 # Convolution wins for templates of up to about this many numbers.
 MOST_CONVOLVED = 150
+CPU_GROUP_BYTES = 2**21  # stays in the cache
 
 
 class Correlator:
@@ -24,15 +26,25 @@ class Correlator:
         self.size: Size = (templates.shape[2], templates.shape[3])
         self.fft = templates[0].numel() > MOST_CONVOLVED if fft is None else fft
         self.spectra: dict[tuple[int, ...], Tensor] = {}
+        self.result = self.templates.new_empty(0)  # reused, as fresh pages cost as much as the work
 
     def __call__(self, maps: Tensor) -> tuple[Tensor, Tensor]:
-        """From (C, H, W): (M, Y, X) correlations, and (Y, X) whether a window is not flat."""
+        """From (C, H, W): (M, Y, X) correlations, and (Y, X) whether a window is not flat.
+
+        The next call overwrites the correlations.
+        """
         maps = maps - maps.mean()
         energy = self._energy(maps)
         textured = energy > FLAT_NORM**2
         factors = energy.clamp(min=FLAT_NORM**2).rsqrt().float() * textured
-        products = self._by_fft(maps) if self.fft else conv2d(maps[None], self.templates)[0]
-        return products[:, : len(factors), : factors.shape[1]] * factors, textured
+        shape = (len(self.templates), *factors.shape)
+        if len(self.result) < math.prod(shape):
+            self.result = maps.new_empty(math.prod(shape))
+        result, start = self.result[: math.prod(shape)].view(shape), 0
+        for products in self._by_fft(maps) if self.fft else conv2d(maps[None], self.templates):
+            rows = result[start : (start := start + len(products))]
+            torch.mul(products[:, : shape[1], : shape[2]], factors, out=rows)
+        return result, textured
 
     def _energy(self, maps: Tensor) -> Tensor:
         """In float32, the difference of these two sums would cancel."""
@@ -43,15 +55,22 @@ class Correlator:
         sums, squares = columns[:, height:] - columns[:, :-height]
         return squares - sums.square() / self.templates[0].numel()
 
-    def _by_fft(self, maps: Tensor) -> Tensor:
+    def _by_fft(self, maps: Tensor) -> Iterator[Tensor]:
         shape = tuple(FFT_MULTIPLE * math.ceil(side / FFT_MULTIPLE) for side in maps.shape[1:])
         if shape not in self.spectra:
             if sum(kept.numel() for kept in self.spectra.values()) > 2**24:
                 self.spectra.clear()
-            spectra = torch.fft.rfft2(self.templates.transpose(0, 1), shape)
-            self.spectra[shape] = spectra.conj_physical().contiguous()
-        image, spectra = torch.fft.rfft2(maps, shape), self.spectra[shape]
-        product = spectra[0] * image[0]
-        for of_templates, of_image in zip(spectra[1:], image[1:], strict=True):
-            product.addcmul_(of_templates, of_image)
-        return torch.fft.irfft2(product, shape)
+            # Most rows are padding, so the rows are transformed first.
+            rows = torch.fft.rfft(self.templates.transpose(0, 1), shape[1])
+            self.spectra[shape] = torch.fft.fft(rows, shape[0], -2).conj_physical_().contiguous()
+        image = torch.fft.rfft2(maps, shape)
+        for spectra in self.spectra[shape].split(group_size(image[0]), 1):
+            product = spectra[0] * image[0]
+            for of_templates, of_image in zip(spectra[1:], image[1:], strict=True):
+                product.addcmul_(of_templates, of_image)
+            yield torch.fft.irfft2(product, shape)
+
+
+def group_size(plane: Tensor) -> int:
+    """How many templates to work on at once, each taking a plane like this one."""
+    return max(1, CPU_GROUP_BYTES // plane.nbytes) if plane.is_cpu else 2**30

@@ -16,7 +16,7 @@ from mlgen.templates.density import background_log_density, feature_log_density
 from mlgen.templates.front_ends import FrontEnd
 from mlgen.templates.likelihood import LOWEST_EXPONENT
 from mlgen.templates.parameters import Parameters
-from mlgen.templates.scanning.correlator import Correlator
+from mlgen.templates.scanning.correlator import Correlator, group_size
 from mlgen.templates.scanning.detections import Detections, Scan
 from mlgen.templates.scanning.views import View
 
@@ -121,20 +121,27 @@ class Scanner:
 
     def _peaks(self, correlations: Tensor, usable: Tensor, threshold: float) -> list[Tensor]:
         """The row, column, log ratio, template and correlation of each local maximum."""
-        # The likelihood's square would make a photographic negative as good as the thing itself.
-        s = correlations.clamp_(min=0)
-        terms = torch.addcmul(self.rates, s, self.curvatures).mul_(s).add_(self.offsets)
-        best = terms.amax(0).masked_fill_(~usable, -torch.inf)
+        step, best = group_size(correlations[0]), torch.full_like(correlations[0], -torch.inf)
+        for start in range(0, len(correlations), step):
+            some = slice(start, start + step)
+            best = torch.maximum(best, self._terms(correlations[some], some).amax(0))
+        best.masked_fill_(~usable, -torch.inf)
         around = best.unfold(0, 3, 1).amax(2)
         around = torch.maximum(torch.maximum(around[:, :-2], around[:, 1:-1]), around[:, 2:])
-        core, least = best[1:-1, 1:-1], threshold - math.log(len(terms))
+        core, least = best[1:-1, 1:-1], threshold - math.log(len(correlations))
         y, x = ((core == around) & (core > least)).nonzero().T + 1
-        at_peaks = terms[:, y, x].double()
+        at_peaks = self._terms(correlations[:, y, x, None], slice(None))[..., 0].double()
         top, template = at_peaks.max(0)
         scores = top + (at_peaks - top).clamp(min=LOWEST_EXPONENT).exp().sum(0).log()
-        correlation = s[template, y, x]
+        correlation = correlations[template, y, x]
         kept = (scores > threshold) & (correlation > 0)
         return [value[kept] for value in (y, x, scores, template.double(), correlation.double())]
+
+    def _terms(self, correlations: Tensor, templates: slice) -> Tensor:
+        # The likelihood's square would make a photographic negative as good as the thing itself.
+        s = correlations.clamp(min=0)
+        slopes = (s * self.curvatures[templates]).add_(self.rates[templates])
+        return s.mul_(slopes).add_(self.offsets[templates])
 
 
 def _spans(start: int, stop: int, most: int) -> list[range]:
