@@ -19,17 +19,25 @@ from mlgen.devices import resolve_device
 
 
 def measure(
-    library: mlgen.CompositionLibrary, images: Tensor, device: torch.device, repeats: int
+    library: mlgen.CompositionLibrary, images: Tensor, device: torch.device
 ) -> dict[str, float]:
-    jobs = {
-        "trees": lambda: deque(library.iter_parses(images), maxlen=0),
-        "features": lambda: library(images),
+    """Half of the tenths go before the whole and half after, so that drift does not favour one."""
+
+    def parse(some: Tensor) -> float:
+        return seconds(lambda: deque(library.iter_parses(some), maxlen=0), device)
+
+    tenths = images.chunk(10)
+    times, peak = [parse(tenth) for tenth in tenths[:5]], peak_megabytes()
+    whole = parse(images)
+    times += [parse(tenth) for tenth in tenths[5:]]
+    return {
+        "images": len(images),
+        "parses_per_second": len(images) / whole,
+        "features_per_second": len(images) / seconds(lambda: library(images), device),
+        "time_over_a_tenth": whole / statistics.mean(times),
+        "peak_megabytes_for_a_tenth": peak,
+        "peak_megabytes": peak_megabytes(),
     }
-    times = {
-        name: statistics.median(seconds(job, device) for _ in range(repeats))
-        for name, job in jobs.items()
-    }
-    return {"images": len(images), **times, "peak_megabytes": peak_megabytes()}
 
 
 def main() -> None:
@@ -37,7 +45,6 @@ def main() -> None:
     parser.add_argument("library", help="from mlgen compose experiment=letters")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--alphabets", type=int, default=10)
-    parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     arguments = parser.parse_args()
     device, library = resolve_device(arguments.device), mlgen.load(arguments.library)
@@ -45,21 +52,14 @@ def main() -> None:
         parser.error(f"{arguments.library} holds no library of compositions")
     images = torch.cat([render_letters(jitter_seed=n) for n in range(10 * arguments.alphabets)])
     library.to(device).parse(images[:26])
-    few, many = (
-        measure(library, some, device, arguments.repeats)
-        for some in (images[: len(images) // 10], images)
-    )
+    result = measure(library, images, device)
     print(f"{hardware(device)}; torch {torch.__version__}")
-    print(f"{'images':>8}{'trees / s':>12}{'features / s':>14}{'peak MB':>10}")
-    for row in (few, many):
-        count, peak = row["images"], row["peak_megabytes"]
-        print(
-            f"{count:>8}{count / row['trees']:>12.0f}{count / row['features']:>14.0f}{peak:>10.0f}"
-        )
-    print(f"Ten times the images took {many['trees'] / few['trees']:.1f} times as long to parse.")
+    for name, value in result.items():
+        print(f"{name.replace('_', ' '):<28}{value:>10.1f}")
     if arguments.json:
-        result = {"hardware": hardware(device), "runs": [few, many]}
-        arguments.json.write_text(json.dumps(result, indent=2) + "\n")
+        arguments.json.write_text(
+            json.dumps({"hardware": hardware(device), **result}, indent=2) + "\n"
+        )
 
 
 if __name__ == "__main__":

@@ -196,9 +196,8 @@ def test_matching_and_repair_run_off_the_cpu_without_waiting(library, letters):
 def test_the_parsing_benchmark_runs(library, tmp_path, monkeypatch):
     scripts = Path(__file__).parents[1] / "scripts"
     mlgen.save(library, tmp_path / "library.pt")
-    options = [tmp_path, "--alphabets", 1, "--repeats", 1, "--json", tmp_path / "times.json"]
+    options = [tmp_path, "--alphabets", 1, "--json", tmp_path / "times.json"]
     monkeypatch.syspath_prepend(scripts)
     monkeypatch.setattr("sys.argv", ["benchmark", *map(str, options)])
     runpy.run_path(str(scripts / "benchmark_parsing.py"), run_name="__main__")
-    runs = json.loads((tmp_path / "times.json").read_text())["runs"]
-    assert [run["images"] for run in runs] == [26, 260]
+    assert json.loads((tmp_path / "times.json").read_text())["images"] == 260

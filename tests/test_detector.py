@@ -1,12 +1,15 @@
 """The detector, from crops to boxes; the exact M step; and choosing the number of templates."""
 
+import copy
 import csv
 import json
+import shlex
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from pages import blocks
 from PIL import Image
 from planted import plant, textures
 from skimage import data
@@ -71,9 +74,7 @@ def test_it_is_differentiable_in_the_patches(detector, faces):
 
 def test_it_finds_faces_and_nothing_else(detector, scene, device):
     image, truth = scene
-    model = mlgen.Detector.from_config(detector.get_config())
-    model.load_state_dict(detector.state_dict())
-    (found,) = model.to(device).detect([image], false_alarms=10)
+    (found,) = copy.deepcopy(detector).to(device).detect([image], false_alarms=10)
     assert len(found) == 3
     assert box_iou(truth, found.boxes).amax(1).min() > 0.7
 
@@ -103,11 +104,23 @@ def test_the_false_alarm_rate_holds_on_unseen_photographs(detector):
     assert 100 / 3 < boxes / (len(images) * 180**2 / 1e6) < 100 * 3
 
 
+def test_a_scan_names_the_device_of_every_new_tensor(detector, scene):
+    """One that did not would land on the meta device here, and on the CPU beside a GPU."""
+    image, plain = torch.tensor(scene[0][:80, :80]), mlgen.TemplateMixture(2, (5, 5))
+    with torch.device("meta"):
+        for model in (detector, plain):
+            found, _ = model.scanner().detect(as_image(image, "scene"), mlgen.Scan(), -np.inf)
+            assert len(found) > 0
+            assert found.corners.is_cpu
+
+
 def test_a_checkpoint_holds_it_all(detector, faces, scene, tmp_path):
     mlgen.save(detector, tmp_path / "model.pt")
     loaded = mlgen.load(tmp_path)
     assert isinstance(loaded, mlgen.Detector)
     torch.testing.assert_close(loaded(faces), detector(faces))
+    (bare := mlgen.Detector(size=(25, 25))).load_state_dict(detector.state_dict())
+    torch.testing.assert_close(bare(faces), detector(faces))
     assert loaded.threshold(3.0) == detector.threshold(3.0)
     mean_face = mlgen.patches.resize(torch.tensor(faces.mean(0))[None, None], (36, 36))
     assert correlations(loaded.pictures, mean_face).min() > 0.7
@@ -116,16 +129,17 @@ def test_a_checkpoint_holds_it_all(detector, faces, scene, tmp_path):
     assert loaded(samples).median() > loaded(data.lfw_subset()[100:]).max()
 
 
-def test_from_a_folder_of_crops_to_boxes_on_a_photograph(command, refusal, faces):
-    Path("crops").mkdir()
-    for index, face in enumerate(faces[:30]):
-        side = 95 + index % 3 * 5
-        Image.fromarray(face).resize((side, side), Image.BICUBIC).save(f"crops/{index}.png")
-    Path("photos").mkdir()
-    Image.fromarray(data.astronaut()).save("photos/=astronaut.jpg")
+def test_the_tutorial_goes_from_crops_to_boxes(command, refusal):
+    pytest.importorskip("onnxscript")
+    setup, *examples = blocks("docs/detection.md", "python")
+    exec(setup, names := {})
+    Path("photos/astronaut.jpg").rename("photos/=astronaut.jpg")
     Image.new("L", (80, 80)).save("photos/blank.png")
-    command("train", "model=detector", "data.path=crops", "hydra.run.dir=run")
-    command("detect", "checkpoint=run", "data.path=photos", "hydra.run.dir=found")
+    for line in blocks("docs/detection.md", "sh")[0].splitlines():
+        command(*shlex.split(line)[1:])
+    for example in examples:
+        exec(example, names)
+    assert len(names["found"]) == 1
 
     rows = list(csv.DictReader(Path("found/detections.csv").read_text().splitlines()))
     assert list(rows[0]) == "name log_ratio template scale rotation x y width height".split()  # noqa: SIM905
@@ -134,7 +148,7 @@ def test_from_a_folder_of_crops_to_boxes_on_a_photograph(command, refusal, faces
     assert float(rows[0]["width"]) == pytest.approx(100 * float(rows[0]["scale"]))
     assert Image.open("found/overlays/00000.jpg").size == (512, 512)
 
-    detect = ["detect", "checkpoint=run", "data.path=photos"]
+    detect = ["detect", "checkpoint=faces", "data.path=photos"]
     assert "earlier result" in refusal(*detect, "hydra.run.dir=found")
     Path("photos/z.png").write_text("not a picture")
     assert "z.png" in refusal(*detect)

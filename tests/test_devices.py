@@ -70,8 +70,9 @@ def test_no_tensor_is_left_on_the_cpu(poses, sizes):
     [
         mlgen.PrincipalTemplates(3, (8, 8)),
         mlgen.TemplateMixture(3, (4, 4), front_end=mlgen.Downsample((4, 4))),
+        mlgen.Detector(2, (8, 8)),
     ],
-    ids=["pca", "coarse"],
+    ids=["pca", "coarse", "detector"],
 )
 def test_the_other_models_score_without_the_cpu(model):
     patches = torch.rand(3, 8, 8)

@@ -3,6 +3,7 @@ import shlex
 from pathlib import Path
 
 import numpy as np
+from pages import ROOT, blocks
 from PIL import Image
 from planted import write_face_set
 from skimage import data
@@ -10,12 +11,6 @@ from skimage import data
 from mlgen.data.faces.parts import PARTS, cut_parts
 from mlgen.data.faces.sets import read_faces
 from mlgen.data.letters import render_letters
-
-ROOT = Path(__file__).parents[1]
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def test_the_python_examples_run_and_tell_eyes_from_mouths(command, faces, face_folder, tmp_path):

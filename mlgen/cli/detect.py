@@ -58,8 +58,8 @@ def run(hydra_config: DictConfig) -> None:
         for index, picture in enumerate(pictures):
             write_atomically(folder / "overlays" / f"{index:05d}.jpg", picture.getvalue())
     print(
-        f"Found {sum(map(len, found))} boxes in {sum(map(bool, found))} of {len(names)} images, "
-        f"above a log ratio of {threshold:.1f}."
+        f"Boxes above a log ratio of {threshold:.1f}: {sum(map(len, found))}, "
+        f"in {sum(map(bool, found))} of {len(names)} images."
     )
     print(f"Results: {folder / DETECTIONS}")
 

@@ -1,7 +1,6 @@
 """The template mixture over whitened oriented gradients."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import torch
@@ -39,7 +38,8 @@ class Detector(TemplateMixture):
     default_schedule: ClassVar[str] = "exact"
     default_shrinkage: ClassVar[float] = 0.7
     calibrates: ClassVar[bool] = True
-    front_end: OrientedGradients
+    gradient_mean: Tensor
+    whitening: Tensor
     means: Tensor
 
     def __init__(self, n_templates: int = N_TEMPLATES, size: Sequence[int] = (30, 40)) -> None:
@@ -53,6 +53,17 @@ class Detector(TemplateMixture):
         super().__init__(n_templates, cells, poses, front_end.channels, front_end)
         self.crop_size = self.patch_size = self.box_size = (size[0], size[1])
         self.register_buffer("means", torch.zeros(n_templates, 1, *front_end.resolution))
+
+    # What the front end has learned lives in buffers, so that ``state_dict`` holds it.
+    @property  # type: ignore[override]
+    def front_end(self) -> OrientedGradients:
+        return OrientedGradients(self.resolution, self.gradient_mean, self.whitening)
+
+    @front_end.setter
+    def front_end(self, value: OrientedGradients) -> None:
+        self.resolution = value.resolution
+        self.register_buffer("gradient_mean", value.mean.to(self.templates, copy=True))
+        self.register_buffer("whitening", value.whitening.to(self.templates, copy=True))
 
     @property
     def pictures(self) -> Tensor:
@@ -102,10 +113,7 @@ class Detector(TemplateMixture):
 
     @classmethod
     def shaped_by(cls, config: dict[str, Any]) -> Self:
-        model = cls(config["n_templates"], config["crop_size"])
-        settings = {key: value for key, value in config["front_end"].items() if key != "name"}
-        model.front_end = replace(model.front_end, **settings)
-        return model
+        return cls(config["n_templates"], config["crop_size"])
 
     def _aligned(self, patches: Patches, chunk_size: int | None) -> tuple[Tensor, Tensor]:
         best, size = self._match(patches, chunk_size)[0], self.front_end.resolution

@@ -6,7 +6,7 @@ what lies beyond the crop's edge.
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -34,7 +34,7 @@ class OrientedGradients(FrontEnd):
 
     Attributes:
         mean: of a channel, over the background.
-        whitening: (C, C, k, k) filter; None until ``fitted``.
+        whitening: (C, C, k, k) filter. Until ``fitted``, neither changes anything.
     """
 
     name: ClassVar[str] = "gradients"
@@ -43,14 +43,15 @@ class OrientedGradients(FrontEnd):
     halo: ClassVar[int] = 1 + FAR // 2 + NEIGHBOURHOOD // 2  # the blur reaches one cell
 
     resolution: Size
-    mean: float = 0.0
-    whitening: Tensor | None = field(default=None, repr=False)
+    mean: Tensor = field(repr=False)
+    whitening: Tensor = field(repr=False)
 
     @classmethod
     def for_crops(cls, size: Size) -> "OrientedGradients":
         zoom = math.sqrt(WORKING_PIXELS / math.prod(size))
         height, width = (CELL * max(4, round(side * zoom / CELL)) for side in size)
-        return cls((height, width))
+        whitening = pad(torch.eye(DIRECTIONS)[..., None, None], [NEIGHBOURHOOD // 2] * 4)
+        return cls((height, width), torch.zeros(()), whitening)
 
     def __call__(self, pixels: Tensor) -> Tensor:
         return self.dense(self._resized(pixels))
@@ -58,16 +59,14 @@ class OrientedGradients(FrontEnd):
     def dense(self, images: Tensor) -> Tensor:
         """(n, 8, H / 3, W / 3), from (n, 1, H, W) images whose range is about 1."""
         maps, activity = _normalized_gradients(images)
-        maps = (maps - self.mean) * activity  # a flat region is exactly zero
-        if self.whitening is None:
-            return maps
+        maps = (maps - self.mean.to(maps)) * activity  # a flat region is exactly zero
         return conv2d(maps, self.whitening.to(maps), padding=NEIGHBOURHOOD // 2)
 
     def fitted(self, background: Tensor) -> "OrientedGradients":
         """With the filter that decorrelates neighbouring cells of ``background`` patches."""
-        plain = replace(self, mean=0.0, whitening=None)
+        plain = replace(self.for_crops(self.resolution), resolution=self.resolution)
         maps = torch.cat([plain(batch) for batch in background.split(BATCH)])
-        mean, dimensions = float(maps.mean()), DIRECTIONS * NEIGHBOURHOOD**2
+        mean, dimensions = maps.mean(), DIRECTIONS * NEIGHBOURHOOD**2
         covariance = torch.zeros(dimensions, dimensions, dtype=torch.float64)
         for batch in maps.split(BATCH):
             cells = unfold(batch - mean, NEIGHBOURHOOD).transpose(0, 1).flatten(1)
@@ -77,6 +76,9 @@ class OrientedGradients(FrontEnd):
         of_centre = whitening.unflatten(0, (DIRECTIONS, -1))[:, NEIGHBOURHOOD**2 // 2]
         shape = (DIRECTIONS, DIRECTIONS, NEIGHBOURHOOD, NEIGHBOURHOOD)
         return replace(self, mean=mean, whitening=of_centre.reshape(shape).float().clone())
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"name": self.name, "resolution": self.resolution}
 
     def output_size(self, size: Size) -> Size:
         return self.resolution[0] // CELL, self.resolution[1] // CELL
