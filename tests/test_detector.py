@@ -16,7 +16,7 @@ from skimage import data
 from torchvision.ops import box_iou
 
 import mlgen
-from mlgen.backgrounds import GRF, IID, Clutter
+from mlgen.backgrounds import GRF, Clutter, Natural
 from mlgen.templates.backgrounds import DrawnOnce
 from mlgen.templates.photographs import bundled_photographs
 from mlgen.templates.scanning import calibration
@@ -225,7 +225,7 @@ def test_the_exact_step_ends_where_the_true_likelihood_is_stationary(faces, pose
 
 def test_auto_finds_the_planted_number():
     truth = [2, 3, 4, 5, 6, 7, 8, 2, 5, 8]
-    model, background, found = mlgen.TemplateMixture(1, (8, 8)), DrawnOnce(IID()), []
+    model, background, found = mlgen.TemplateMixture(1, (8, 8)), DrawnOnce(Natural()), []
     for seed, count in enumerate(truth):
         patches = plant(seed, count, (8, 8), [(8, 8)], mlgen.Poses(), noise=0.7).patches
         options = mlgen.FitOptions(seed=seed, tol=0.01)

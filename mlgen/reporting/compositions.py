@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.patches import Ellipse
+from matplotlib.patches import Ellipse, Rectangle
 from torch import Tensor
 
 from mlgen.compositions.library import CompositionLibrary
+from mlgen.compositions.primitives import Edgels
 from mlgen.compositions.trees import unroll
 from mlgen.reporting.strokes import draw_primitives, palette
 
@@ -128,6 +129,9 @@ def _sheet(
                     opacity[opacity > 0],
                 )
             )
+            if not isinstance(library.primitives, Edgels):  # dots do not show where a cell ends
+                frame = Rectangle(tuple(corner.tolist()), cell, cell, fill=False, edgecolor="0.85")
+                axis.add_patch(frame)
             x, y = (corner + 0.03 * cell).tolist()
             axis.text(x, y, str(index), fontsize=6, color="C0", va="top")
         xy, types, opacity = map(torch.cat, zip(*moved, strict=True))

@@ -42,7 +42,8 @@ class FitOptions:
         n_init: how many starts to try; the most likely result is kept.
         schedule: ``"distinct"``; ``"exact"`` to follow the background's deviation; ``"paper"`` for
             Algorithm 1 as published; ``"fixed"`` to leave the templates as they start;
-            ``"features"`` for the feature likelihood. Left out, the model's own.
+            ``"iid"`` for the first stage alone; ``"features"`` for the feature likelihood.
+            Left out, the model's own.
         device: where to compute; ``"auto"`` takes CUDA if there is one.
         chunk_size: the most patches to work on at once.
         start: (M, C, h, w) templates to start from, instead of the schedule's.

@@ -55,6 +55,7 @@ SCHEDULES = {
     # Under a smooth background the shared stage merges the templates, so the default skips it.
     "distinct": Schedule(patch_start, (IID_STAGE, RATES_STAGE)),
     "exact": Schedule(patch_start, (IID_STAGE, EXACT_STAGE)),
+    "iid": Schedule(patch_start, (IID_STAGE,)),
     "paper": Schedule(random_start, (IID_STAGE, SHARED_STAGE, FINAL_STAGE)),
     "fixed": Schedule(patch_start, (replace(IID_STAGE, held=("templates", "null")), RATES_STAGE)),
     "features": Schedule(patch_start, (Stage("features", features_only=True),)),

@@ -37,7 +37,8 @@ def choose_n_templates(
 
     A count replaces a smaller one only if it is better by two standard errors, over patches.
     """
-    options = replace(options or FitOptions(), start=None)
+    # Against a smooth background, further templates gain by their luck with sigma alone.
+    options = replace(options or FitOptions(), start=None, schedule="iid")
     patches = as_patches(patches)
     patches.check_finite()
     if len(patches) and model.null is None:
