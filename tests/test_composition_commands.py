@@ -147,6 +147,7 @@ def test_the_cats_study_learns_from_the_cats_alone(command):
         ("compose experiment=letters seed=-1", "seed"),
         ("compose experiment=digits data.path=blank.npy", "lacks labels"),
         ("compose experiment=cats", "data.root"),
+        ("compose experiment=nope", "choose from cats, digits, letters"),
         ("compose experiment=eyes", "use mlgen train"),
         ("train experiment=letters", "use mlgen compose"),
         ("parse data.path=blank.npy", "checkpoint is not set"),

@@ -12,12 +12,13 @@ from skimage import data
 from sklearn.metrics import roc_auc_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from mlgen.cli.main import config_folder
+from mlgen.cli.main import COMPOSE_EXPERIMENTS, config_folder
 from mlgen.experiments.coarse_faces import search
 from mlgen.experiments.gaussian_mixture import TiedGaussians
 from mlgen.experiments.roc_curves import Curve, folds_by_person, outscored
 
 LONDON = Path(__file__).parents[2] / "shared" / "data" / "london"
+EXPERIMENTS = {path.stem for path in (config_folder() / "experiment").iterdir()}
 SMALL_ROC = "experiment=roc data.size=[9,12] model.n_templates=2 study.n_negatives=200"
 SMALL = {
     "eyes": "data.size=[15,20]",
@@ -40,7 +41,7 @@ def metrics(folder="run"):
     return json.loads(Path(folder, "metrics.json").read_text())
 
 
-@pytest.mark.parametrize("name", sorted(p.stem for p in (config_folder() / "experiment").iterdir()))
+@pytest.mark.parametrize("name", sorted(EXPERIMENTS - set(COMPOSE_EXPERIMENTS)))
 def test_a_small_version_of_every_experiment(command, root, face_folder, name, device):
     faces = [] if name == "natural_patches" else [f"data.root={root}"]
     settings = [*faces, *SMALL[name].split(), f"device={device}"]

@@ -50,9 +50,13 @@ def main() -> None:
         _run(command, arguments)
 
 
+def _owner(experiment: str) -> str:
+    return "compose" if experiment in COMPOSE_EXPERIMENTS else "train"
+
+
 def _check_experiments(command: str, arguments: list[str]) -> None:
     for key, _, name in (argument.partition("=") for argument in arguments):
-        owner = "compose" if name in COMPOSE_EXPERIMENTS else "train"
+        owner = _owner(name)
         known = name in (file.stem for file in (config_folder() / "experiment").iterdir())
         if key == "experiment" and known and owner != command:
             sys.exit(f"mlgen: experiment={name} belongs to another command; use mlgen {owner}")
@@ -111,6 +115,8 @@ def _message(error: BaseException, command: str) -> str:
 def _config_message(error: BaseException, command: str) -> str:
     text = first_line(error)
     if options := getattr(error, "options", None):
+        if "'experiment/" in text:
+            options = [name for name in options if _owner(name) == command]
         return f"{text.split(': ', 1)[-1]}; choose from {', '.join(options)}"
     cause = error.__cause__
     if isinstance(cause, OmegaConfBaseException) and not text.startswith("Could not override"):
