@@ -18,6 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import mlgen
 from mlgen.cli.main import config_folder
+from mlgen.reporting.board import Board
 
 QUICK = ("background=iid", "model.n_templates=2", "fit.max_iter=3")
 
@@ -224,3 +225,9 @@ def test_help_lists_the_settings(command, capsys, name):
         command(name, "--help")
     assert stop.value.code == 0
     assert re.search(r"^(checkpoint|resume): null", capsys.readouterr().out, re.MULTILINE)
+
+
+def test_a_quickly_resumed_board_s_file_sorts_last(tmp_path):
+    for step in (0, 1):
+        Board(tmp_path, step).close()
+    assert len({file.name.split(".")[3] for file in tmp_path.iterdir()}) == 2  # their seconds

@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+import time
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,9 @@ class Board:
     """Writes into ``folder``. Events that an earlier attempt wrote after ``step`` are dropped."""
 
     def __init__(self, folder: Path, step: int = 0) -> None:
+        if step:
+            # TensorBoard reads files in order of name, which tells the time only to the second.
+            time.sleep(1.01 - time.time() % 1)
         self.writer = SummaryWriter(str(folder), purge_step=step + 1 if step else None)
         self.step = step
 

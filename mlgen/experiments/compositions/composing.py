@@ -88,7 +88,7 @@ class Composing:
                 if step.number % PICTURE_STEPS == 0 or self.learner.search.stage == "done":
                     figure = library_figure(self.library, [step.layer])
                     board.picture(f"library/layer_{step.layer}", figure)
-                bar.set_description(f"layer {step.layer}, {step.stage}", refresh=False)
+                bar.set_description_str(f"layer {step.layer}, {step.stage}", refresh=False)
                 bar.set_postfix(size=step.size, unmodelled=f"{step.unmodelled:.2f}", refresh=False)
                 bar.update()
                 yield step
