@@ -97,6 +97,12 @@ class Patches:
                 f"the model takes ({channels}, H, W); make colour grey, and put channels first"
             )
 
+    def check_grey(self) -> None:
+        for group in self.groups:
+            self.check_channels(group, 1)
+            if min(group.size) == 0:
+                raise InputError(f"{self.describe(group.indices[0])} has no pixels; remove it")
+
     def check_finite(self) -> None:
         for group in self.groups:
             finite = group.pixels.isfinite().flatten(1).all(1)
@@ -184,6 +190,16 @@ def normalize_range(pixels: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]
     reach = torch.maximum(high - offset, offset - low)
     gain = torch.where(reach == 0, 1, reach).log2().ceil().exp2()
     return ((pixels - offset) / gain).to(dtype), gain.flatten().to(dtype)
+
+
+def unit_range(pixels: Tensor) -> Tensor:
+    """Stretch each of (n, C, H, W) patches from 0 to 1, in float32. A flat one becomes 0.
+
+    Unlike ``normalize_range``, this undoes any gain whole, and can be exported.
+    """
+    pixels = pixels - pixels.amin((1, 2, 3), keepdim=True)
+    reach = pixels.amax((1, 2, 3), keepdim=True)
+    return (pixels / reach.masked_fill(reach == 0, 1)).float()
 
 
 def resize(pixels: Tensor, size: Size) -> Tensor:

@@ -55,10 +55,9 @@ def _owner(experiment: str) -> str:
 
 
 def _check_experiments(command: str, arguments: list[str]) -> None:
+    known = {file.stem for file in (config_folder() / "experiment").iterdir()}
     for key, _, name in (argument.partition("=") for argument in arguments):
-        owner = _owner(name)
-        known = name in (file.stem for file in (config_folder() / "experiment").iterdir())
-        if key == "experiment" and known and owner != command:
+        if key == "experiment" and name in known and (owner := _owner(name)) != command:
             sys.exit(f"mlgen: experiment={name} belongs to another command; use mlgen {owner}")
 
 

@@ -52,17 +52,20 @@ def group(elements: Elements, radius: float, ranks: Tensor) -> Grouping:
     seeds = _seeds(elements, radius, ranks[:, : elements.width])
     first = _trues_first(seeds)
     present, centres = seeds.gather(1, first), _take(elements.centres, first)
-    numbers = torch.arange(present.shape[1], device=present.device)[:, None]
     for _ in range(1 + LLOYD_STEPS):
-        distances = squared_distances(elements.centres, centres)
-        nearest = distances.masked_fill_(~present[:, None], torch.inf).argmin(2)
-        owns = (nearest[:, None] == numbers) & elements.present[:, None]
+        owns = _owners(elements, centres, present)
         counts = owns.sum(2, keepdim=True)
         # In float64 the sums are exact, so ties fall the same way however the batch is padded.
         centres = (owns.double() @ elements.centres.double() / counts.clamp(min=1)).to(centres)
         present = counts[..., 0] > 0
     first = _trues_first(present)
     return Grouping(present.gather(1, first), _take(centres, first), _take(owns, first))
+
+
+def divide(elements: Elements, regions: Elements) -> Grouping:
+    """Give each element to the nearest of the areas ``regions``, which stay where they are."""
+    owns = _owners(elements, regions.centres, regions.present)
+    return Grouping(regions.present, regions.centres, owns)
 
 
 def areas_of(elements: Elements, grouping: Grouping, most: int = MAX_MEMBERS) -> Areas:
@@ -81,6 +84,14 @@ def areas_of(elements: Elements, grouping: Grouping, most: int = MAX_MEMBERS) ->
         elements.evidence[rows, members] * present[..., None],
         (elements.roots[rows, members] - centres[:, None, None]) * present[..., None, None],
     )
+
+
+def _owners(elements: Elements, centres: Tensor, present: Tensor) -> Tensor:
+    """(N, S, P) whether each of the centres that are present is the nearest to an element."""
+    distances = squared_distances(elements.centres, centres)
+    nearest = distances.masked_fill_(~present[:, None], torch.inf).argmin(2)
+    numbers = torch.arange(present.shape[1], device=present.device)[:, None]
+    return (nearest[:, None] == numbers) & elements.present[:, None]
 
 
 def _seeds(elements: Elements, radius: float, ranks: Tensor) -> Tensor:

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from mlgen.compositions.bottom_up import ascend
 from mlgen.compositions.draws import Draws
 from mlgen.compositions.elements import MAX_POINTS, Elements
-from mlgen.compositions.grouping import Grouping, squared_distances
+from mlgen.compositions.grouping import divide
 from mlgen.compositions.layer import Layer
 from mlgen.compositions.matching import TINY
 
@@ -32,15 +31,6 @@ def climb(layers: Sequence[Layer], points: Elements, copies: int, seed: int) -> 
         ranks = draws.permutations(copies, MAX_POINTS)[:, : ladder[-1].width]
         ladder.append(ascend(layer, ladder[-1], ranks.repeat(len(points) // copies, 1)))
     return ladder
-
-
-def divide(elements: Elements, regions: Elements) -> Grouping:
-    """Give each element to the nearest of the top areas ``regions``."""
-    distances = squared_distances(regions.centres, elements.centres)
-    nearest = distances.masked_fill_(~regions.present[..., None], torch.inf).argmin(1, keepdim=True)
-    numbers = torch.arange(regions.width, device=nearest.device)[:, None]
-    owns = (nearest == numbers) & elements.present[:, None]
-    return Grouping(regions.present, regions.centres, owns)
 
 
 def propose(top: Layer, found: Elements, copies: int) -> Proposals:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from mlgen.compositions.elements import MAX_POINTS, Elements, chunk_numbers
-from mlgen.compositions.grouping import Areas, areas_of
-from mlgen.compositions.inference import divide, propose
+from mlgen.compositions.grouping import Areas, areas_of, divide
+from mlgen.compositions.inference import propose
 from mlgen.compositions.layer import MAX_CHILDREN, Layer
 from mlgen.compositions.top_down import fit_trees, repair
 from mlgen.compositions.trees import Level

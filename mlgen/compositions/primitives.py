@@ -223,10 +223,7 @@ class OwnPoints(Primitives):
 
 def read_images(data: Any) -> Patches:
     images = as_patches(data)
-    for group in images.groups:
-        images.check_channels(group, 1)
-        if min(group.size) == 0:
-            raise InputError(f"{images.describe(group.indices[0])} has no pixels; remove it")
+    images.check_grey()
     images.check_finite()
     return images
 

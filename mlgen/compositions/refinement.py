@@ -5,7 +5,6 @@ is judged as a whole tree against the primitives, which is also how a parse pick
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -13,9 +12,9 @@ from torch import Tensor
 from mlgen.compositions.bottom_up import with_clutter
 from mlgen.compositions.draws import Draws
 from mlgen.compositions.elements import MAX_POINTS, Elements
-from mlgen.compositions.grouping import Areas, areas_of, squared_distances
+from mlgen.compositions.grouping import Areas, areas_of, divide, squared_distances
 from mlgen.compositions.growth import CLUSTER_RADIUS, Leftovers, with_new_children, with_seeds
-from mlgen.compositions.inference import climb, divide, propose
+from mlgen.compositions.inference import climb, propose
 from mlgen.compositions.layer import Layer
 from mlgen.compositions.matching import TINY
 from mlgen.compositions.search import (
@@ -55,12 +54,7 @@ def refine(
     posterior = joint.softmax(1)[:, :-1]
     weights = posterior.gather(1, trees)
     clutter = areas.counts - (weights * fits.explained.sum(2)).sum(1)
-    search = replace(
-        search,
-        iteration=search.iteration + 1,
-        log_ratio=float(joint.logsumexp(1).mean()),
-        unmodelled=float(clutter.sum() / areas.counts.sum()),
-    )
+    search = search.after(joint, clutter, areas)
 
     priors = (posterior.sum(0) + 0.5) / (len(areas) + 0.5 * len(top) + 1)
     top = _m_step(top, levels, fits, trees, weights).changed(priors=priors)
@@ -70,17 +64,15 @@ def refine(
         top = with_new_children(top, _leftovers(top, parts, posterior, roots))
     top = tidied(top)
     charges = CHARGE_FACTOR * options.charge * description_lengths(top, len(areas))
-    charges *= max(
-        1, 2 * len(areas) / options.areas
-    )  # the last, larger batches are no more lenient
+    # The last, larger batches are no more lenient.
+    charges *= max(1, 2 * len(areas) / options.areas)
     top, search = pruned(top, search, joint, charges, options)
+    if search.in_stage >= options.repair_iterations:
+        return top, search.entering("done")
     if not exploring:
-        return top, search.entering(
-            "done"
-        ) if search.in_stage >= options.repair_iterations else search
+        return top, search
     rows = _best_seeds(layers, parts, areas, joint)
-    born = search.born + (search.iteration,) * len(rows)
-    return with_seeds(top, parts[rows]), replace(search, born=born)
+    return with_seeds(top, parts[rows]), search.with_newborn(len(rows))
 
 
 def _m_step(

@@ -72,6 +72,18 @@ class Search:
     log_ratio: float = 0.0  # the mean over the last iteration's areas
     unmodelled: float = 1.0
 
+    def after(self, joint: Tensor, clutter: Tensor, areas: Areas) -> "Search":
+        """One iteration on, with its (A, C + 1) log joint and (A,) counts of clutter."""
+        return replace(
+            self,
+            iteration=self.iteration + 1,
+            log_ratio=float(joint.logsumexp(1).mean()),
+            unmodelled=float(clutter.sum() / areas.counts.sum()),
+        )
+
+    def with_newborn(self, count: int) -> "Search":
+        return replace(self, born=self.born + (self.iteration,) * count)
+
     def entering(self, stage: str) -> "Search":
         return replace(self, stage=stage, stage_start=self.iteration)
 
@@ -86,15 +98,10 @@ def advance(
     """One iteration of EM on freshly drawn areas, with the changes of structure that are due."""
     if not len(layer):
         layer = with_seeds(layer, areas[draw_seeds(areas, areas.counts > 0, 1, draws)])
-        search = replace(search, born=(0,))
+        search = search.with_newborn(1)
     explanation = explain(layer, areas)
     clutter = explanation.clutter_counts
-    search = replace(
-        search,
-        iteration=search.iteration + 1,
-        log_ratio=float(explanation.joint.logsumexp(1).mean()),
-        unmodelled=float(clutter.sum() / areas.counts.sum()),
-    )
+    search = search.after(explanation.joint, clutter, areas)
     layer = m_step(layer, explanation, options.branches)
     if search.stage == "settle":
         if search.in_stage < SETTLING_ITERATIONS:
@@ -115,8 +122,7 @@ def advance(
     else:
         count = 2 * int(search.in_stage < options.spare_iterations)
     rows = draw_seeds(areas, (clutter / areas.counts) ** 2, count, draws)
-    born = search.born + (search.iteration,) * len(rows)
-    return with_seeds(layer, areas[rows]), replace(search, born=born)
+    return with_seeds(layer, areas[rows]), search.with_newborn(len(rows))
 
 
 def draw_seeds(areas: Areas, need: Tensor, count: int, draws: Draws) -> Tensor:

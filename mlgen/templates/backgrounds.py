@@ -41,11 +41,6 @@ class Background(ABC):
     name: ClassVar[str] = "custom"
 
     @property
-    def is_white(self) -> bool:
-        """Whether its deviations are known to be ``1 / sqrt(n)``."""
-        return isinstance(self, IID)
-
-    @property
     def source(self) -> Photographs | None:
         """The photographs that it draws from, if they are the user's own."""
         return None
@@ -93,14 +88,6 @@ class DrawnOnce(Background):
 
     inner: Background
     drawn: dict[Shape, BackgroundSample] = field(default_factory=dict, repr=False)
-
-    @property
-    def is_white(self) -> bool:
-        return self.inner.is_white
-
-    @property
-    def source(self) -> Photographs | None:
-        return self.inner.source
 
     def sample(self, count: int, shape: Shape, generator: torch.Generator) -> BackgroundSample:
         if shape not in self.drawn:

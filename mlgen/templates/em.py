@@ -10,7 +10,7 @@ from torch import Tensor
 from mlgen.devices import full_precision, resolve_device
 from mlgen.errors import InputError
 from mlgen.patches import Patches, PatchesLike, as_patches, as_tensor
-from mlgen.templates.backgrounds import Background, draw_for_fitting
+from mlgen.templates.backgrounds import IID, Background, draw_for_fitting
 from mlgen.templates.correlation import with_moments
 from mlgen.templates.e_step import e_step
 from mlgen.templates.exact import SecondMoment, check_poses, exact_step
@@ -105,7 +105,7 @@ class EM:
         self.options = options or FitOptions()
         self.history = self._still_valid(history)
         self.schedule = SCHEDULES[self.options.schedule or model.default_schedule]
-        self.stages = self.schedule.stages[: 1 if self.background.is_white else None]
+        self.stages = self.schedule.stages[: 1 if isinstance(self.background, IID) else None]
 
         if exact := any(stage.exact for stage in self.stages):
             check_poses(model.poses, model.front_end)

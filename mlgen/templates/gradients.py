@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, conv2d, pad, unfold
 
-from mlgen.errors import InputError
-from mlgen.patches import Patches, Size, SizeGroup
+from mlgen.patches import Patches, Size, SizeGroup, unit_range
 from mlgen.templates.front_ends import FrontEnd, Shape
 
 DIRECTIONS = 8
@@ -88,11 +87,9 @@ class OrientedGradients(FrontEnd):
         return 1, *min(patch_size, self.resolution, key=math.prod)
 
     def apply(self, patches: Patches) -> Patches:
+        patches.check_grey()
         maps = []
         for group in patches.groups:
-            patches.check_channels(group, 1)
-            if min(group.size) == 0:
-                raise InputError(f"{patches.describe(group.indices[0])} has no pixels; remove it")
             step = max(1, min(BATCH, 2**22 // math.prod(group.size)))
             maps += [self(batch) for batch in group.pixels.split(step)]
         names = [patches.describe(index) for index in range(len(patches))]
@@ -100,10 +97,7 @@ class OrientedGradients(FrontEnd):
 
     def _resized(self, pixels: Tensor) -> Tensor:
         """In float32 with a range of 1. Matrices do the resizing, as they can be exported."""
-        pixels = pixels.double()
-        pixels = pixels - pixels.amin((1, 2, 3), keepdim=True)
-        reach = pixels.amax((1, 2, 3), keepdim=True)
-        pixels = (pixels / reach.masked_fill(reach == 0, 1)).float()
+        pixels = unit_range(pixels.double())
         if pixels.shape[2:] == self.resolution:
             return pixels
         down, across = (

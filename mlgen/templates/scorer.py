@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from mlgen.errors import InputError
-from mlgen.patches import Size, as_patches, format_size
+from mlgen.patches import Size, as_patches, format_size, unit_range
 from mlgen.templates.correlation import unfold_windows
 from mlgen.templates.likelihood import Coefficients, chunk_terms
 from mlgen.templates.model import TemplateMixture
@@ -79,10 +79,7 @@ class Scorer(nn.Module):
     def forward(self, patches: Tensor) -> Tensor:
         if patches.shape[1:] != (self.channels, *self.size):
             raise InputError(f"this scorer takes (N, {self.channels}) x {format_size(self.size)}")
-        seen = self.front_end(patches).flatten(1)
-        seen = seen - seen.amin(1, keepdim=True)
-        reach = seen.amax(1, keepdim=True)
-        seen = (seen / reach.masked_fill(reach == 0, 1)).float()
+        seen = unit_range(self.front_end(patches)).flatten(1)
         windows = (seen[:, self.pixels] - seen[:, self.anchors]) * self.inside
         sums = (windows @ self.support)[..., None]
         energy = (windows.square() @ self.support)[..., None] - sums.square() / self.counts

@@ -36,9 +36,9 @@ class Calibration:
         return float(scores[tail]) + excess * math.log(tail / count)
 
 
-def calibrate(scanner: Scanner, photographs: Photographs, seed: int = 0) -> Calibration:
+def calibrate(scanner: Scanner, photographs: Photographs) -> Calibration:
     """Run the default scan on a random piece of each of some photographs."""
-    generator, zoom = seeded(seed, STREAM), math.sqrt(math.prod(scanner.zoom()))
+    generator, zoom = seeded(0, STREAM), math.sqrt(math.prod(scanner.zoom()))
     chosen = torch.randperm(len(photographs), generator=generator)[:MAX_PHOTOGRAPHS].tolist()
     # Photographs look alike at any scale. Large crops would leave few windows in them, so the
     # boxes are then shrunk to the templates' own resolution.

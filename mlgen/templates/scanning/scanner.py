@@ -14,7 +14,6 @@ from mlgen.errors import InputError
 from mlgen.patches import as_tensor
 from mlgen.templates.density import background_log_density, feature_log_density
 from mlgen.templates.front_ends import FrontEnd
-from mlgen.templates.likelihood import LOWEST_EXPONENT
 from mlgen.templates.parameters import Parameters
 from mlgen.templates.scanning.correlator import Correlator, group_size
 from mlgen.templates.scanning.detections import Detections, Scan
@@ -131,8 +130,7 @@ class Scanner:
         core, least = best[1:-1, 1:-1], threshold - math.log(len(correlations))
         y, x = ((core == around) & (core > least)).nonzero().T + 1
         at_peaks = self._terms(correlations[:, y, x, None], slice(None))[..., 0].double()
-        top, template = at_peaks.max(0)
-        scores = top + (at_peaks - top).clamp(min=LOWEST_EXPONENT).exp().sum(0).log()
+        scores, template = at_peaks.logsumexp(0), at_peaks.argmax(0)
         correlation = correlations[template, y, x]
         kept = (scores > threshold) & (correlation > 0)
         return [value[kept] for value in (y, x, scores, template.double(), correlation.double())]
