@@ -201,3 +201,11 @@ def test_the_parsing_benchmark_runs(library, tmp_path, monkeypatch):
     monkeypatch.setattr("sys.argv", ["benchmark", *map(str, options)])
     runpy.run_path(str(scripts / "benchmark_parsing.py"), run_name="__main__")
     assert json.loads((tmp_path / "times.json").read_text())["images"] == 260
+
+
+def test_the_caller_s_autocast_does_not_reach_a_parse(library, letters):
+    expected = library(letters)
+    with torch.autocast("cpu", torch.bfloat16):
+        results = library(letters), torch.stack([p.features for p in library.parse(letters)])
+    for features in results:
+        assert torch.equal(features, expected)

@@ -52,9 +52,8 @@ class CompositionLibrary(nn.Module):
         """(N, F) pooled features. They are not differentiable: edges are picked, not weighed."""
         data, like = self.primitives.read(images), self.layers[0].priors
         features = like.new_zeros(len(data), sum(self.feature_counts))
-        with full_precision(like.device):
-            for indices, ladder, _ in self._ladders(data, groupings, seed):
-                features[indices] = pooled_features(self.layers, ladder, groupings)
+        for indices, _, pooled, _ in self._ladders(data, groupings, seed):
+            features[indices] = pooled
         return features
 
     def parse(self, images: Any, groupings: int = GROUPINGS, seed: int = 0) -> list[Parse]:
@@ -68,14 +67,13 @@ class CompositionLibrary(nn.Module):
     ) -> Iterator[tuple[int, Parse]]:
         """Each image's index and parse as soon as it is ready. Images of one size come together."""
         data, levels = self.primitives.read(images), unroll(self.layers)
-        for indices, ladder, origins in self._ladders(data, groupings, seed):
+        for indices, ladder, pooled, origins in self._ladders(data, groupings, seed):
             with full_precision(origins.device):
                 trees = find_trees(self.layers, levels, ladder, groupings, origins)
-                features = pooled_features(self.layers, ladder, groupings).cpu()
             points = ladder[0][::groupings]
             rows = [points.centres + origins[:, None], points.evidence.argmax(2, keepdim=True)]
             tables = torch.cat(rows, 2)[points.present].cpu().split(points.present.sum(1).tolist())
-            for index, found, table, row in zip(indices, trees, tables, features, strict=True):
+            for index, found, table, row in zip(indices, trees, tables, pooled.cpu(), strict=True):
                 yield index, Parse(tuple(found), table, row)
 
     @torch.no_grad()
@@ -107,8 +105,8 @@ class CompositionLibrary(nn.Module):
 
     def _ladders(
         self, data: Patches, groupings: int, seed: int
-    ) -> Iterator[tuple[list[int], list[Elements], Tensor]]:
-        """For one batch after another: the images' indices, their instances and their origins."""
+    ) -> Iterator[tuple[list[int], list[Elements], Tensor, Tensor]]:
+        """For one batch after another: the images' indices, instances, features and origins."""
         if not 1 <= groupings <= MAX_GROUPINGS:
             raise InputError(f"groupings={groupings}: give 1 to {MAX_GROUPINGS}")
         like = self.layers[0].priors
@@ -116,5 +114,8 @@ class CompositionLibrary(nn.Module):
             start = 0
             for points in batch.points.batches(groupings):
                 rows = slice(start, start := start + len(points) // groupings)
-                ladder = climb(self.layers, points.to(like.dtype), groupings, seed)
-                yield batch.indices[rows], ladder, batch.origins[rows]
+                # The settings are not held across the yield, where they would leak into the caller.
+                with full_precision(like.device):
+                    ladder = climb(self.layers, points.to(like.dtype), groupings, seed)
+                    features = pooled_features(self.layers, ladder, groupings)
+                yield batch.indices[rows], ladder, features, batch.origins[rows]
