@@ -19,12 +19,14 @@ hydra:
         mlgen train model=detector data.path=crops   for mlgen detect
         mlgen train experiment=eyes data.root=DIR    a study of Chang et al.; see docs/studies.md
         mlgen train -m background=iid,grf,natural    a sweep
+        torchrun --standalone --nproc-per-node=4 -m mlgen train data.path=many.npy
         mlgen train resume=RUN_DIR                   continue a run
 
       data.path is a folder of images, or a .npy, .npz or .pt stack. data.size resizes the patches
       to [height,width]; model.size is the templates' size, and follows from them if left out.
       fit.max_iter counts per stage, and fit.tol=0 runs them all. model.n_templates=auto picks a
-      number by held-out likelihood. fit.schedule is distinct, exact or paper.
+      number by held-out likelihood. fit.schedule is distinct, exact or paper. fit.batch_size=2048
+      learns from random batches. memory.cpu and memory.cuda are megabytes for chunks of patches.
 
       Groups (group=option):
 

@@ -10,11 +10,13 @@ from mlgen.data.folders import ImageFolder
 from mlgen.data.patch_files import read_patches
 from mlgen.detected import TemplateDetections
 from mlgen.errors import InputError
+from mlgen.memory import Memory
 from mlgen.templates.detector import Detector
-from mlgen.templates.em import EM, FitOptions
+from mlgen.templates.em import EM
 from mlgen.templates.fitting import fit
 from mlgen.templates.front_ends import Downsample
 from mlgen.templates.model import TemplateMixture
+from mlgen.templates.options import FitOptions
 from mlgen.templates.poses import Poses
 from mlgen.templates.principal import PrincipalTemplates
 from mlgen.templates.scanning.detections import Detections, Scan
@@ -34,6 +36,7 @@ __all__ = [
     "InputError",
     "LearnOptions",
     "Learner",
+    "Memory",
     "OwnPoints",
     "Poses",
     "PrincipalTemplates",

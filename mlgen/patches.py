@@ -1,8 +1,10 @@
 """Patches of mixed sizes, from tensors, arrays, lists and datasets."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,8 +14,10 @@ from torch.nn.functional import interpolate
 from torch.utils.data import Dataset, IterableDataset
 
 from mlgen.errors import InputError
+from mlgen.storage import BATCH_PIXELS, Spool, Stack, as_stack, as_tensor, batches, take_rows
 
 Size = tuple[int, int]
+MAX_WHOLE_PIXELS = 2**30
 
 
 def format_size(size: Sequence[int]) -> str:
@@ -24,23 +28,55 @@ def format_size(size: Sequence[int]) -> str:
 class SizeGroup:
     """The patches that share one size."""
 
-    indices: list[int]  # their places in the whole set
-    pixels: Tensor  # (n, C, H, W), of any real dtype
+    indices: np.ndarray  # their places in the whole set, rising
+    pixels: Stack  # (n, C, H, W), of any real dtype; a slice of it is a tensor
+
+    def __len__(self) -> int:
+        return len(self.indices)
 
     @property
     def size(self) -> Size:
         return self.pixels.shape[2], self.pixels.shape[3]
 
+    def batches(self) -> Iterator[tuple[np.ndarray, Tensor]]:
+        """Indices and pixels, a few patches at a time."""
+        done = 0
+        for pixels in batches(self.pixels):
+            yield self.indices[done : done + len(pixels)], pixels
+            done += len(pixels)
+
 
 class Patches:
-    """An ordered set of (C, H, W) patches, stacked by size so that work can be batched."""
+    """An ordered set of (C, H, W) patches, stacked by size so that work can be batched.
 
-    def __init__(self, groups: Iterable[SizeGroup], names: Sequence[str] | None = None) -> None:
-        self.groups = sorted((group for group in groups if group.indices), key=lambda g: g.size)
-        self.names = names
+    The pixels may be on disk. Only ``stack`` and ``unstacked`` bring them all into memory.
+
+    Args:
+        describe: what to call the patch with an index in a message.
+    """
+
+    def __init__(
+        self, groups: Iterable[SizeGroup], describe: Callable[[int], str] | None = None
+    ) -> None:
+        self.groups = sorted(filter(len, groups), key=lambda group: group.size)
+        self._describe = describe
+
+    @classmethod
+    def of_stack(cls, stack: Stack) -> "Patches":
+        return cls([SizeGroup(np.arange(len(stack)), stack)])
+
+    @classmethod
+    def collect(
+        cls, parts: Iterable[Tensor], describe: Callable[[int], str] | None = None
+    ) -> "Patches":
+        """From (n, C, H, W) batches of any sizes, each of which is read once."""
+        spool = Spool()
+        for part in parts:
+            spool.add(part)
+        return cls((SizeGroup(*group) for group in spool.stacks()), describe)
 
     def __len__(self) -> int:
-        return sum(len(group.indices) for group in self.groups)
+        return sum(map(len, self.groups))
 
     @property
     def smallest(self) -> Size:
@@ -49,7 +85,7 @@ class Patches:
 
     def sizes(self) -> Tensor:
         """(N, 2) each patch's height and width."""
-        return self.in_order([torch.tensor([g.size] * len(g.indices)) for g in self.groups])
+        return self.in_order([torch.tensor(g.size).expand(len(g), 2) for g in self.groups])
 
     def saved_sizes(self) -> Tensor:
         """(N, 2) the same, before any resizing on reading."""
@@ -59,12 +95,12 @@ class Patches:
         """(N, C, H, W), if all patches have one size."""
         if len(self.groups) != 1:
             raise InputError("the patches differ in size, so they cannot be stacked; resize them")
-        return self.groups[0].pixels
+        return self._whole()[0]
 
     def unstacked(self) -> list[Tensor]:
         """The (C, H, W) patches, in order."""
-        rows = {i: row for g in self.groups for i, row in zip(g.indices, g.pixels, strict=True)}
-        return [rows[index] for index in range(len(self))]
+        rows = [row for stack in self._whole() for row in stack]
+        return [rows[place] for place in self._places.tolist()]
 
     def spread(self, count: int) -> Tensor:
         """An (N,) mask of up to ``count`` patches from across the set."""
@@ -73,22 +109,59 @@ class Patches:
 
     def describe(self, index: int) -> str:
         """What to call a patch in a message."""
-        return f"patch {index}" if self.names is None else self.names[index]
+        return f"patch {index}" if self._describe is None else self._describe(index)
 
     def select(self, keep: Tensor) -> "Patches":
         """The patches where the (N,) mask ``keep`` is true, in their old order."""
-        renumbered = keep.cumsum(0) - 1
+        return self.take(np.flatnonzero(keep.cpu().numpy()))
+
+    def take(self, indices: np.ndarray) -> "Patches":
+        """The patches at rising ``indices``. The time does not grow with the rest of the set."""
+        places = self._places[indices]
+        order = np.argsort(places, kind="stable")
+        starts = np.cumsum([0, *map(len, self.groups)])
+        by_group = np.split(order, np.searchsorted(places[order], starts[1:-1]))
         groups = [
-            SizeGroup(renumbered[g.indices][keep[g.indices]].tolist(), g.pixels[keep[g.indices]])
-            for g in self.groups
+            SizeGroup(own, take_rows(group.pixels, places[own] - start))
+            for group, start, own in zip(self.groups, starts, by_group, strict=False)
+            if len(own)
         ]
-        return Patches(groups, [self.describe(index) for index in keep.nonzero()[:, 0].tolist()])
+        return Patches(groups, lambda index: self.describe(int(indices[index])))
+
+    def shard(self, index: int, count: int) -> "Patches":
+        """One of ``count`` nearly equal parts. It has a stretch of each size, which reads fast."""
+        if count == 1:
+            return self
+        parts, before = [], 0
+        for group in self.groups:
+            # As if they were dealt in turn, so that no part gets all the remainders.
+            lengths = np.bincount((before + np.arange(len(group))) % count, minlength=count)
+            parts.append(group.indices[lengths[:index].sum() :][: lengths[index]])
+            before += len(group)
+        return self.take(np.sort(np.concatenate(parts)))
+
+    def map(self, change: Callable[[Tensor], Tensor], most: int | None = None) -> "Patches":
+        """Turn (n, C, H, W) batches of at most ``most`` patches into ones that all share a size."""
+        largest = max(math.prod(group.pixels.shape[1:]) for group in self.groups)
+        count = max(1, min(most or len(self), 4 * BATCH_PIXELS // max(1, largest)))
+
+        def changed() -> Iterator[Tensor]:
+            for start in range(0, len(self), count):
+                part = self.take(np.arange(start, min(start + count, len(self))))
+                yield part.in_order([change(group.pixels[:]) for group in part.groups])
+
+        return Patches.collect(changed(), self.describe)
 
     def in_order(self, per_group: Sequence[Tensor]) -> Tensor:
         """Join results that were computed group after group into the set's own order."""
         joined = torch.cat(list(per_group))
-        order = np.argsort([index for group in self.groups for index in group.indices])
-        return joined[torch.as_tensor(order, device=joined.device)]
+        if len(self.groups) == 1:
+            return joined
+        return joined[torch.as_tensor(self._places, device=joined.device)]
+
+    def batches(self) -> Iterator[Tensor]:
+        """All the pixels, group after group, as small (n, C, H, W) tensors."""
+        return (batch for group in self.groups for batch in batches(group.pixels))
 
     def check_channels(self, group: SizeGroup, channels: int) -> None:
         if group.pixels.shape[1] != channels:
@@ -105,37 +178,45 @@ class Patches:
 
     def check_finite(self) -> None:
         for group in self.groups:
-            finite = group.pixels.isfinite().flatten(1).all(1)
-            if not finite.all():
-                name = self.describe(group.indices[int(finite.int().argmin())])
-                raise InputError(f"{name} holds NaN or infinity; repair or remove it")
+            for indices, pixels in group.batches():
+                if not pixels.is_floating_point():
+                    break
+                # The sum is the quick test, but finite pixels can overflow it.
+                if not pixels.detach().sum().isfinite() and not pixels.isfinite().all():
+                    row = int(pixels.isfinite().flatten(1).all(1).int().argmin())
+                    name = self.describe(indices[row])
+                    raise InputError(f"{name} holds NaN or infinity; repair or remove it")
 
     def flat(self) -> Tensor:
         """(N,) whether each patch has one value throughout."""
-        rows = [group.pixels.flatten(1) for group in self.groups]
-        return self.in_order([(row == row[:, :1]).all(1).cpu() for row in rows])
+        flat, done = torch.ones(len(self), dtype=torch.bool), 0
+        for batch in self.batches():
+            if batch.numel():
+                rows = batch.detach().flatten(1)
+                flat[done : done + len(rows)] = rows.amin(1) == rows.amax(1)
+            done += len(batch)
+        return self.in_order([flat])
+
+    @cached_property
+    def _places(self) -> np.ndarray:
+        """(N,) where each patch comes when the groups are laid end to end."""
+        if len(self.groups) < 2:
+            return self.groups[0].indices if self.groups else np.arange(0)
+        return np.argsort(np.concatenate([group.indices for group in self.groups]))
+
+    def _whole(self) -> list[Tensor]:
+        if sum(math.prod(group.pixels.shape) for group in self.groups) > MAX_WHOLE_PIXELS:
+            raise InputError(
+                f"this needs all the images in memory, and they hold more than "
+                f"{MAX_WHOLE_PIXELS:,} pixels; use fewer or smaller ones"
+            )
+        return [group.pixels[:] for group in self.groups]
 
 
 PatchesLike = Tensor | np.ndarray | Sequence[Any] | Dataset | Patches
 
 
-def as_tensor(pixels: Any) -> Tensor:
-    """Real numbers as a tensor with their values intact, whatever their layout or byte order."""
-    if not isinstance(pixels, Tensor):
-        array = np.asarray(pixels)
-        if array.dtype.kind not in "buif" or array.dtype.itemsize > 8:
-            raise InputError(f"pixels must be real numbers, not {array.dtype}; convert them")
-        pixels = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
-    if pixels.is_complex():
-        raise InputError(f"pixels must be real numbers, not {pixels.dtype}; convert them")
-    # torch implements few operations for its wide unsigned types.
-    wider = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.float64}
-    # Stacked with a half-precision patch, whole numbers would be rounded to it.
-    wider |= dict.fromkeys((torch.float16, torch.bfloat16), torch.float32)
-    return pixels.to(wider.get(pixels.dtype, pixels.dtype))
-
-
-def as_patches(source: PatchesLike, names: Sequence[str] | None = None) -> Patches:
+def as_patches(source: PatchesLike) -> Patches:
     """Read an (N, H, W) or (N, C, H, W) stack, or a list or dataset of (H, W) or (C, H, W) items.
 
     An item that is a tuple, such as a dataset's ``(image, label)``, stands for its first element.
@@ -143,25 +224,20 @@ def as_patches(source: PatchesLike, names: Sequence[str] | None = None) -> Patch
     if isinstance(source, Patches):
         return source
     if isinstance(source, Tensor | np.ndarray):
-        stack = as_tensor(source)
-        if stack.ndim not in (3, 4):
+        if source.ndim not in (3, 4):
             raise InputError(
-                f"patches have shape {tuple(stack.shape)}; pass (N, H, W) or (N, C, H, W)"
+                f"patches have shape {tuple(source.shape)}; pass (N, H, W) or (N, C, H, W)"
             )
-        stack = stack[:, None] if stack.ndim == 3 else stack
-        return Patches([SizeGroup(list(range(len(stack))), stack)], names)
+        return Patches.of_stack(as_stack(source[:, None] if source.ndim == 3 else source))
+    return Patches.collect(map(_as_batch, itertools.count(), items_of(source)))
 
-    by_shape: dict[torch.Size, dict[int, Tensor]] = defaultdict(dict)
-    for index, item in enumerate(items_of(source)):
-        patch = as_tensor(item[0] if isinstance(item, tuple) else item)
-        if patch.ndim not in (2, 3):
-            raise InputError(
-                f"patch {index} has shape {tuple(patch.shape)}; pass (H, W) or (C, H, W)"
-            )
-        patch = patch[None] if patch.ndim == 2 else patch
-        by_shape[patch.shape][index] = patch
-    groups = [SizeGroup(list(same), torch.stack(list(same.values()))) for same in by_shape.values()]
-    return Patches(groups, names)
+
+def _as_batch(index: int, item: Any) -> Tensor:
+    patch = as_tensor(item[0] if isinstance(item, tuple) else item)
+    if patch.ndim not in (2, 3):
+        raise InputError(f"patch {index} has shape {tuple(patch.shape)}; pass (H, W) or (C, H, W)")
+    # A copy, as the item may be a view that keeps a whole photograph alive, or a reused buffer.
+    return (patch[None, None] if patch.ndim == 2 else patch[None]).clone()
 
 
 def items_of(source: Any) -> Iterable[Any]:

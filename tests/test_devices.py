@@ -16,9 +16,10 @@ from mlgen import Poses
 from mlgen.patches import as_patches
 from mlgen.templates import inference, start
 from mlgen.templates.backgrounds import BackgroundSample
-from mlgen.templates.correlation import with_moments
-from mlgen.templates.e_step import e_step
+from mlgen.templates.batches import blend
+from mlgen.templates.kernels import TorchKernel
 from mlgen.templates.layout import Layout
+from mlgen.templates.likelihood import Coefficients
 from mlgen.templates.m_step import m_step
 from mlgen.templates.registration import register
 
@@ -47,14 +48,17 @@ def test_no_tensor_is_left_on_the_cpu(poses, sizes):
         parameters = model.get_parameters().map(lambda value: value.detach().to(META))
         with_null = replace(parameters, null=null.to(META))
         layout = Layout(patches, model.warps, 3, 1, META, torch.float32, chunk_size=2)
-        chunks = list(with_moments(layout.chunks(), layout))
-        statistics = e_step(parameters, chunks, layout)
-        best = inference.best_matches(parameters, chunks, layout)
-        where = register(parameters.templates, layout).where
+        kernel = TorchKernel(layout)
+        statistics, with_variance = (
+            kernel.statistics(Coefficients.of(each, layout), layout)
+            for each in (parameters, with_null)
+        )
+        best = inference.best_matches(parameters, layout.chunks(), layout)
+        where = register(parameters.templates, kernel).where
         results = [
             *m_step(parameters, statistics, layout).as_dict().values(),
             *m_step(parameters, statistics, layout, move_templates=False).as_dict().values(),
-            m_step(with_null, e_step(with_null, chunks, layout), layout).null,
+            *vars(blend(with_null, m_step(with_null, with_variance, layout), 0.5)).values(),
             *vars(best).values(),
             inference.posterior(parameters, layout).joint,
             inference.cut_at(patches, where, (8, 8)),
@@ -111,7 +115,7 @@ class Transfers(TorchFunctionMode):
 
 def test_an_iteration_waits_for_the_device_once(faces):
     model = mlgen.TemplateMixture(3, (9, 9), Poses.nose())
-    options = mlgen.FitOptions(tol=0, chunk_size=4, device="cpu")
+    options = mlgen.FitOptions(tol=0, chunk_size=4, device="cpu", kernel="torch")
     iterations = iter(mlgen.EM(model, faces[:12, ::2, ::2], mlgen.backgrounds.IID(), options))
     next(iterations)
     with Waits() as waits, Transfers() as transfers:

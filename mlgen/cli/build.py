@@ -12,13 +12,14 @@ from mlgen.compositions.primitives import OwnPoints, Primitives
 from mlgen.data.patch_files import PatchFiles, read_patches
 from mlgen.data.point_files import read_points
 from mlgen.errors import InputError
+from mlgen.memory import Memory
 from mlgen.patches import Patches
 from mlgen.templates.backgrounds import GRF, IID, Background, Clutter, Natural
 from mlgen.templates.base import TemplateModel
 from mlgen.templates.detector import Detector
-from mlgen.templates.em import FitOptions
 from mlgen.templates.front_ends import Downsample, FrontEnd
 from mlgen.templates.model import TemplateMixture
+from mlgen.templates.options import FitOptions
 from mlgen.templates.photographs import Photographs
 from mlgen.templates.poses import Poses
 from mlgen.templates.principal import PrincipalTemplates
@@ -142,4 +143,7 @@ def build_options(config: TrainConfig) -> FitOptions:
         config.device,
         fit.chunk_size,
         shrinkage=fit.shrinkage,
+        memory=Memory(**vars(config.memory)),
+        kernel=fit.kernel,
+        batch_size=fit.batch_size,
     )

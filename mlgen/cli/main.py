@@ -18,8 +18,10 @@ from omegaconf.errors import OmegaConfBaseException
 from torch import OutOfMemoryError
 
 from mlgen.cli.arguments import quote_paths
+from mlgen.cli.launch import aside_if_following
 from mlgen.cli.schema import register_schemas
 from mlgen.errors import InputError, first_line
+from mlgen.ranks import PeerLostError
 
 COMMANDS = {
     "train": "learn templates from image patches",
@@ -31,6 +33,7 @@ COMMANDS = {
 }
 # Both commands that learn take experiment= from one folder.
 COMPOSE_EXPERIMENTS = ("cats", "digits", "letters")
+LESS_MEMORY = dict.fromkeys(("train", "score"), "lower memory.cuda") | {"detect": "lower scan.tile"}
 EXPECTED = (InputError, OSError, OutOfMemoryError, HydraException, OmegaConfBaseException)
 
 
@@ -47,7 +50,8 @@ def main() -> None:
         sys.exit(f"mlgen: {command!r} is not a command; use one of {', '.join(COMMANDS)}")
     else:
         _check_experiments(command, arguments)
-        _run(command, arguments)
+        with aside_if_following(command, arguments) as own_arguments:
+            _run(command, own_arguments)
 
 
 def _owner(experiment: str) -> str:
@@ -100,12 +104,13 @@ def _run(command: str, arguments: list[str]) -> None:
 
 
 def _message(error: BaseException, command: str) -> str:
-    if isinstance(error, InputError):
+    if isinstance(error, InputError | PeerLostError):
         text = str(error)
     elif isinstance(error, OSError) and not isinstance(error, HydraException):
         text = f"{error}; check the path, its permissions and the free space"
     elif isinstance(error, OutOfMemoryError):
-        text = "the GPU ran out of memory; use fewer patches, a chunk_size, or device=cpu"
+        remedy = LESS_MEMORY.get(command, "use fewer or smaller images")
+        text = f"the GPU ran out of memory; {remedy}, or use device=cpu"
     else:
         text = _config_message(error, command)
     return "mlgen: " + re.sub(r"\s*[\r\n]\s*", " ", text)

@@ -13,13 +13,18 @@ CHANGEABLE = (
     "background.path",
     *LENGTH_KEYS,
     "fit.chunk_size",
+    "fit.kernel",
     "fit.save_seconds",
+    "memory.cpu",
+    "memory.cuda",
     "learn.save_seconds",
 )
 
 
 def resumed_settings(saved: Settings, given: Settings, typed_keys: set[str]) -> Settings:
     """The saved settings, with the changes that the user asked for."""
+    if "fit.batch_size" in given:
+        saved = {"fit.batch_size": None} | saved  # a run that names none had none
     typed_keys = typed_keys | {"resume"} | ({"study.name"} if "experiment" in typed_keys else set())
     asked = {
         key: value

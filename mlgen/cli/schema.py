@@ -6,9 +6,10 @@ from hydra.core.config_store import ConfigStore
 
 from mlgen.compositions.library import GROUPINGS
 from mlgen.compositions.search import LearnOptions
+from mlgen.memory import Memory
 from mlgen.templates.backgrounds import GRF, Natural
-from mlgen.templates.em import FitOptions
 from mlgen.templates.model import FALSE_ALARMS
+from mlgen.templates.options import FitOptions
 from mlgen.templates.scanning.detections import Scan
 
 # The settings that name files. They are taken as typed, and saved as absolute paths.
@@ -87,7 +88,15 @@ class FitConfig:
     tol: float = FitOptions.tol
     n_init: int = FitOptions.n_init
     chunk_size: int | None = FitOptions.chunk_size
+    batch_size: int | None = FitOptions.batch_size
+    kernel: str = FitOptions.kernel
     save_seconds: float = 10.0
+
+
+@dataclass
+class MemoryConfig:
+    cpu: float = Memory.cpu
+    cuda: float = Memory.cuda
 
 
 @dataclass
@@ -97,6 +106,7 @@ class TrainConfig:
     poses: PosesConfig = field(default_factory=PosesConfig)
     background: BackgroundConfig = field(default_factory=BackgroundConfig)
     fit: FitConfig = field(default_factory=FitConfig)
+    memory: MemoryConfig = field(default_factory=MemoryConfig)
     study: StudyConfig = field(default_factory=StudyConfig)
     seed: int = 0
     device: str = "auto"
@@ -109,6 +119,7 @@ class ScoreConfig:
     data: DataConfig = field(default_factory=DataConfig)
     device: str = "auto"
     chunk_size: int | None = None
+    memory: MemoryConfig = field(default_factory=MemoryConfig)
 
 
 @dataclass

@@ -136,7 +136,7 @@ class Learner:
         """The primitives to learn from, without blank images, and the copies of each image."""
         if not len(data):
             raise InputError("there are no images to learn from")
-        largest = min(MAX_POINTS, max(g.pixels[0].numel() for g in data.groups) + 1)
+        largest = min(MAX_POINTS, max(math.prod(g.pixels.shape[1:]) for g in data.groups) + 1)
         rows = min(MAX_IMAGES, MAX_POOL_NUMBERS // (largest * self.primitives.n_types))
         draws = Draws(torch.device("cpu"), self.options.seed, "pool")
         if len(data) > rows:

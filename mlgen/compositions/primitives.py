@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +16,8 @@ from mlgen.compositions.elements import MAX_POINTS, Elements, chunk_numbers
 from mlgen.compositions.thinning import SPACING, thin
 from mlgen.devices import full_precision
 from mlgen.errors import InputError
-from mlgen.patches import Patches, as_patches, as_tensor, format_size, normalize_range, resize
+from mlgen.patches import Patches, as_patches, format_size, normalize_range, resize
+from mlgen.storage import as_tensor
 
 MAX_FILTERED_PIXELS = 2**22
 MAX_TYPES = 256
@@ -98,7 +100,8 @@ class Edgels(Primitives):
     def fitted(self, data: Patches) -> Self:
         if self.spacing is not None:
             return self
-        extents = [_extent(image.cpu()) for image in data.unstacked()[:: 1 + len(data) // 200]]
+        some = data.take(np.arange(0, len(data), 1 + len(data) // 200))
+        extents = [_extent(image.cpu()) for image in some.unstacked()]
         known = sorted(extent for extent in extents if extent > 0) or [0.0]
         spacing = max(MIN_SPACING, round(known[len(known) // 2] / EXTENT_IN_SPACINGS, 2))
         return replace(self, spacing=spacing)
@@ -111,7 +114,7 @@ class Edgels(Primitives):
             size = self._working(group.size)
             step = max(1, chunk_numbers(device) // max(math.prod(size), math.prod(group.size)))
             ratio = torch.tensor([group.size[1] / size[1], group.size[0] / size[0]], device=device)
-            for start in range(0, len(group.indices), step):
+            for start in range(0, len(group), step):
                 pixels = group.pixels[start : start + step].to(device)
                 with full_precision(device):
                     images = resize(normalize_range(pixels, torch.float32)[0], size)
@@ -123,7 +126,7 @@ class Edgels(Primitives):
                 n = len(pixels)
                 points = Elements.of_points(rows, n * copies, (xy + 0.5) * ratio - 0.5, evidence)
                 origins = torch.zeros(n, 2, dtype=torch.float64, device=device)
-                yield Batch(group.indices[start : start + step], points, origins)
+                yield Batch(group.indices[start : start + step].tolist(), points, origins)
 
     def _working(self, size: Sequence[int]) -> tuple[int, int]:
         """Images are filtered at the size where the spacing is a fixed number of pixels."""
@@ -191,7 +194,7 @@ class OwnPoints(Primitives):
                 raise InputError(f"{name} is no list of points; give (n, 3) rows of x, y, type")
             if group.size[0] > MAX_POINTS:
                 raise InputError(f"{name} has over {MAX_POINTS:,} points; thin or split it")
-            types = group.pixels[:, 0, :, 2].double()
+            types = group.pixels[:][:, 0, :, 2].double()
             wrong = ((types != types.round()) | (types < 0) | (types >= limit)).any(1)
             if wrong.any():
                 name = lists.describe(group.indices[int(wrong.int().argmax())])
@@ -200,7 +203,7 @@ class OwnPoints(Primitives):
         return lists
 
     def fitted(self, data: Patches) -> Self:
-        largest = [int(g.pixels[..., 2].max()) for g in data.groups if g.pixels.numel()]
+        largest = [int(lists[..., 2].max()) for lists in data.batches() if lists.numel()]
         return replace(self, n_types=self.n_types or 1 + max(largest, default=0))
 
     def batches(
@@ -210,15 +213,15 @@ class OwnPoints(Primitives):
         for group in data.groups:
             count = group.size[0]
             step = max(1, chunk_numbers(device) // (copies * max(1, count) * self.n_types))
-            for start in range(0, len(group.indices), step):
-                lists = group.pixels[start : start + step, 0].to(device, torch.float64)
+            for start in range(0, len(group), step):
+                lists = group.pixels[start : start + step][:, 0].to(device, torch.float64)
                 # Far from zero, float32 would round neighbours together.
                 origins = lists[..., :2].mean(1).nan_to_num()
                 xy = (lists[..., :2] - origins[:, None]).float().repeat_interleave(copies, 0)
                 types = lists[..., 2].long().repeat_interleave(copies, 0).flatten()
                 rows = torch.arange(len(xy), device=device).repeat_interleave(count)
                 points = Elements.of_points(rows, len(xy), xy.flatten(0, 1), one_hot[types])
-                yield Batch(group.indices[start : start + step], points, origins)
+                yield Batch(group.indices[start : start + step].tolist(), points, origins)
 
 
 def read_images(data: Any) -> Patches:

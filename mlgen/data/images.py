@@ -10,7 +10,7 @@ from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
 from mlgen.errors import InputError, first_line
-from mlgen.patches import as_tensor
+from mlgen.storage import as_tensor
 
 SUFFIXES = frozenset(
     ".bmp .gif .jfif .jpe .jpeg .jpg .pbm .pgm .png .pnm .ppm .tif .tiff .webp".split()  # noqa: SIM905

@@ -1,8 +1,10 @@
 """Patches from a folder or a stack, with their names, at the size that was asked for."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,10 +15,11 @@ from mlgen.data.folders import ImageFolder
 from mlgen.data.images import MAX_IMAGE_PIXELS, read_image
 from mlgen.errors import InputError
 from mlgen.files import PathLike
-from mlgen.patches import Patches, Size, as_patches, as_tensor, format_size, resize
+from mlgen.patches import Patches, Size, format_size, resize
+from mlgen.storage import BATCH_PIXELS, Stack, batches, check_room
 
 MAX_PATCH_PIXELS = 2**20
-MAX_TOTAL_PIXELS = 2**30
+MAX_LISTED = 2**16
 
 
 class PatchFiles(Patches):
@@ -28,8 +31,6 @@ class PatchFiles(Patches):
         passed_over: the visible files that were not images.
     """
 
-    names: Sequence[str]
-
     def __init__(
         self,
         patches: Patches,
@@ -38,8 +39,9 @@ class PatchFiles(Patches):
         original_sizes: Tensor,
         passed_over: Sequence[str] = (),
     ) -> None:
-        super().__init__(patches.groups, names)
-        self.source, self.original_sizes, self.passed_over = source, original_sizes, passed_over
+        super().__init__(patches.groups)
+        self.source, self.names = source, names
+        self.original_sizes, self.passed_over = original_sizes, passed_over
 
     def saved_sizes(self) -> Tensor:
         return self.original_sizes
@@ -55,6 +57,20 @@ class PatchFiles(Patches):
         return (x + 0.5) * wide - 0.5, (y + 0.5) * tall - 0.5
 
 
+class Numbers(Sequence[str]):
+    """The names of a stack's patches, which take no memory however many they are."""
+
+    def __init__(self, count: int) -> None:
+        self.numbers = range(count)
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = self.numbers[index]
+        return list(map(str, chosen)) if isinstance(chosen, range) else str(chosen)
+
+
 def read_patches(
     path: PathLike, size: Sequence[int] | None = None, key: str | None = None
 ) -> PatchFiles:
@@ -65,32 +81,46 @@ def read_patches(
         key: which array to take from a file that holds several.
     """
     source, target = Path(path).expanduser(), checked_size(size)
-    passed_over: Sequence[str] = ()
     if source.suffix.lower() in stacks.SUFFIXES and source.is_file():
-        arrays = stacks.read_stack(source, key)
-        if not arrays or not all(array.size for array in arrays):
-            raise InputError(f"{source} holds no patches; check how it was saved")
-        names = [str(index) for index in range(sum(map(len, arrays)))]
-        _check_total(sum(array.size for array in arrays), source)
-        batches: Iterable[Tensor] = map(as_tensor, arrays)
+        files = _read_stack(source, target, key)
     else:
         folder = ImageFolder(source)
-        names, passed_over = folder.names, folder.passed_over
         limit = MAX_IMAGE_PIXELS if target else MAX_PATCH_PIXELS
-        batches = (read_image(file, limit)[None] for file in folder.paths)
-    if target:
-        _check_total(len(names) * target[0] * target[1], source)
-
-    kept, sizes, total = [], [], 0
-    for batch in batches:
-        sizes += [batch.shape[1:]] * len(batch)
-        kept.append(resize(batch[:, None], target) if target else batch[:, None])
-        total += kept[-1].numel()
-        _check_total(total, source)
-    patches = as_patches(kept[0] if len(kept) == 1 else [batch[0] for batch in kept])
-    files = PatchFiles(patches, source, names, torch.tensor(sizes), passed_over)
+        images = (read_image(file, limit)[None, None] for file in folder.paths)
+        patches, sizes = _collect(images, len(folder), target)
+        files = PatchFiles(patches, source, folder.names, sizes, folder.passed_over)
     files.check_finite()
     return files
+
+
+def _read_stack(source: Path, target: Size | None, key: str | None) -> PatchFiles:
+    parts = stacks.read_stack(source, key)
+    if not parts or not all(math.prod(part.shape) for part in parts):
+        raise InputError(f"{source} holds no patches; check how it was saved")
+    names = Numbers(sum(map(len, parts)))
+    if len(parts) == 1 and target in (None, parts[0].shape[2:]):
+        patches = Patches.of_stack(parts[0])
+        sizes = torch.tensor(parts[0].shape[2:]).expand(len(names), 2)
+    else:
+        patches, sizes = _collect(parts, len(names), target)
+    return PatchFiles(patches, source, names[:] if len(names) <= MAX_LISTED else names, sizes)
+
+
+def _collect(parts: Iterable[Stack], count: int, target: Size | None) -> tuple[Patches, Tensor]:
+    """``count`` patches at the ``target`` size, and the (N, 2) sizes that they had."""
+    if target:
+        check_room(4 * count * math.prod(target))
+    sizes = np.empty((count, 2), np.int64)
+
+    def resized() -> Iterator[Tensor]:
+        done = 0
+        for part in parts:
+            sizes[done : done + len(part)] = part.shape[2:]
+            done += len(part)
+            step = max(1, BATCH_PIXELS // max(math.prod(part.shape[1:]), math.prod(target or ())))
+            yield from (resize(batch, target) if target else batch for batch in batches(part, step))
+
+    return Patches.collect(resized()), torch.from_numpy(sizes)
 
 
 def checked_size(size: Sequence[int] | None) -> Size | None:
@@ -109,14 +139,7 @@ def fingerprint(patches: Patches) -> str:
     """A digest of the pixels and their order, to tell whether data has changed."""
     digest = hashlib.sha256()
     for group in patches.groups:
-        digest.update(np.array([*group.size, *group.indices]).tobytes())
-        for batch in group.pixels.split(4096):
-            digest.update(batch.double().contiguous().numpy())
+        digest.update(np.concatenate([group.size, group.indices]).tobytes())
+        for batch in batches(group.pixels):
+            digest.update(batch.double().contiguous().numpy().data)
     return digest.hexdigest()
-
-
-def _check_total(pixels: int, source: Path) -> None:
-    if pixels > MAX_TOTAL_PIXELS:
-        raise InputError(
-            f"{source} holds more than {MAX_TOTAL_PIXELS:,} pixels; use fewer or smaller patches"
-        )

@@ -4,10 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
-from mlgen.data.patch_files import MAX_TOTAL_PIXELS, PatchFiles
+from mlgen.data.patch_files import PatchFiles
 from mlgen.errors import InputError
 from mlgen.files import PathLike
 from mlgen.patches import as_patches
+
+MAX_BYTES = 2**30
 
 
 def read_points(path: PathLike) -> PatchFiles:
@@ -18,7 +20,7 @@ def read_points(path: PathLike) -> PatchFiles:
         raise InputError(f"{source} does not exist; check the path")
     try:
         with np.load(source) as archive:
-            if sum(member.file_size for member in archive.zip.infolist()) > MAX_TOTAL_PIXELS:
+            if sum(member.file_size for member in archive.zip.infolist()) > MAX_BYTES:
                 raise InputError(f"{source} unpacks to over 1 GiB; split it")
             tables = {name: np.asarray(archive[name]) for name in archive.files}
     except InputError:

@@ -1,5 +1,6 @@
 """Patches saved as .npy, .npz or .pt."""
 
+import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -7,16 +8,22 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from mlgen.data.images import to_grey
 from mlgen.errors import InputError
+from mlgen.patches import MAX_WHOLE_PIXELS
+from mlgen.storage import Stack, as_stack, as_tensor
 
 SUFFIXES = frozenset({".npy", ".npz", ".pt", ".pth"})
 CHANNELS = (1, 3, 4)
 
 
-def read_stack(path: Path, key: str | None = None) -> list[np.ndarray]:
-    """Grey (n, H, W) arrays: one for a stack, and one for each patch of a saved list."""
+def read_stack(path: Path, key: str | None = None) -> list[Stack]:
+    """Grey (n, 1, H, W) pixels: one for a stack, and one for each patch of a saved list.
+
+    A large .npy or .pt stays on disk.
+    """
     try:
         content = _choose(_load(path), key)
         if isinstance(content, list | tuple):
@@ -43,9 +50,14 @@ def read_labels(path: Path, count: int) -> np.ndarray:
 
 
 def _load(path: Path) -> Any:
-    if path.suffix.lower() in (".npy", ".npz"):
-        return np.load(path, mmap_mode="r")
-    return torch.load(path, map_location="cpu", weights_only=True)
+    if path.suffix.lower() not in (".npy", ".npz"):
+        # Only torch's present format, which is a zip file, can be mapped.
+        return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    content = np.load(path, mmap_mode="r")
+    members = content.zip.infolist() if isinstance(content, Mapping) else []  # type: ignore[attr-defined]
+    if any(member.file_size > 8 * MAX_WHOLE_PIXELS + 4096 for member in members):
+        raise InputError("holds an array of over 8 GiB; save it as .npy, which is read in chunks")
+    return content
 
 
 def _choose(content: Any, key: str | None) -> Any:
@@ -77,16 +89,21 @@ def _array(value: Any) -> np.ndarray:
     return array
 
 
-def _grey(stack: np.ndarray) -> np.ndarray:
+def _grey(stack: np.ndarray) -> Stack:
     shape = stack.shape
     advice = "save it as (N, H, W), (N, C, H, W) or (N, H, W, C), with 1, 3 or 4 channels"
     if stack.ndim == 3 and shape[2] in (3, 4) and shape[1] > 4 * shape[2]:
         raise InputError(f"has shape {shape}, which may be one colour image; {advice}")
     if stack.ndim == 3:
-        return stack
+        return as_stack(stack[:, None], _copied)
     axes = [axis for axis in (1, 3) if stack.ndim == 4 and shape[axis] in CHANNELS]
     axes = [axis for axis in axes if shape[axis] == 1][:1] or axes
     if len(axes) != 1:
         cause = "either end of which could be the channels" if axes else "not a stack of images"
         raise InputError(f"has shape {shape}, {cause}; {advice}")
-    return to_grey(np.moveaxis(stack, axes[0], -1))
+    return as_stack(np.moveaxis(stack, axes[0], -1), lambda rows: _copied(to_grey(rows)[:, None]))
+
+
+def _copied(rows: np.ndarray) -> Tensor:
+    """What has been read must not change with the file."""
+    return as_tensor(np.array(rows, order="C"))

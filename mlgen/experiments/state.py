@@ -9,6 +9,7 @@ from typing import Any
 
 from mlgen import checkpoints
 from mlgen.errors import InputError
+from mlgen.ranks import PeerLostError
 
 STATE = "state.pt"
 
@@ -35,14 +36,14 @@ class RunState:
 
 
 def run_saving(iterations: Iterable[object], save: Callable[[], None], seconds: float) -> None:
-    """Run the iterations. Save after the first, at intervals after that, and on Ctrl-C."""
+    """Run the iterations. Save after the first, at intervals after that, and when stopped."""
     saved_at = None
     try:
         for _ in iterations:
             if saved_at is None or time.monotonic() - saved_at >= seconds:
                 saved_at = time.monotonic()
                 save()
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, PeerLostError):
         if saved_at is not None:
             save()
             print("Interrupted; the state is saved, and resume= continues it.", file=sys.stderr)

@@ -10,8 +10,9 @@ from mlgen.patches import Patches
 from mlgen.reporting.galleries import Section
 from mlgen.templates.backgrounds import Background
 from mlgen.templates.base import TemplateModel
-from mlgen.templates.em import EM, FitOptions
+from mlgen.templates.em import EM
 from mlgen.templates.model import TemplateMixture
+from mlgen.templates.options import FitOptions
 
 # The three that the paper compares, in its order of merit from worst to best.
 PAPER_BACKGROUNDS = ("iid", "grf", "natural")

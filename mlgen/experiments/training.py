@@ -13,18 +13,15 @@ from mlgen.reporting.figures import image_grid
 from mlgen.reporting.progress import with_progress_bar
 from mlgen.templates.base import TemplateModel
 from mlgen.templates.em import EM, Iteration
-from mlgen.templates.history import StageResult
 from mlgen.templates.principal import PrincipalTemplates
 from mlgen.templates.report import FitReport
 
 
 class MixtureTraining:
-    """Making one checks the input; ``run`` does the work and returns the metrics."""
+    """``run`` does the work and returns the metrics."""
 
-    def __init__(self, run: Fitted, patches: Patches, state: RunState, save_seconds: float) -> None:
-        history = [StageResult.from_dict(result) for result in state.history or ()]
-        self.em = EM(run.mixture, patches, run.background, run.options, history)
-        self.step, self.state, self.save_seconds = self.em.step, state, save_seconds
+    def __init__(self, em: EM, state: RunState, save_seconds: float) -> None:
+        self.em, self.step, self.state, self.save_seconds = em, em.step, state, save_seconds
 
     def run(self, folder: Path, board: Board) -> dict[str, Any]:
         em = self.em
@@ -60,6 +57,7 @@ class MixtureTraining:
             "n_flat": report.n_flat,
             "eta": report.eta,
             "device": str(self.em.layout.device),
+            "processes": self.em.ranks.count,
             **asdict(report.diagnosis),
             **{name: value.tolist() for name, value in parameters.items()},
             "restart": report.restart,
@@ -83,12 +81,13 @@ class PrincipalTraining:
 
     def __init__(self, run: Fitted, patches: Patches, state: RunState) -> None:
         assert isinstance(run.model, PrincipalTemplates)
-        self.model, self.patches, self.state = run.model, patches, state
+        self.model, self.patches, self.state, self.options = run.model, patches, state, run.options
         self.model.fit_(patches, run.background, run.options.seed, run.options.device)
 
     def run(self, folder: Path, board: Board) -> dict[str, Any]:
         self.state.save(self.model, [], folder)
         board.picture("final/templates", image_grid(self.model.templates))
-        log_ratio = float(self.model.match(self.patches).log_ratio.mean())
+        matches = self.model.match(self.patches, self.options.chunk_size, self.options.memory)
+        log_ratio = float(matches.log_ratio.mean())
         print(f"Mean log ratio {log_ratio:.2f} on {len(self.patches)} patches.")
         return {"log_ratio": log_ratio, "n_patches": len(self.patches)}

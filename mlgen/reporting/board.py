@@ -15,6 +15,7 @@ from mlgen.templates.em import EM, Iteration
 
 EVENT_FILES = "events.out.tfevents.*"
 MAX_CURVES = 32  # templates that get curves of their own
+MAX_MATCHES = 20_000  # patches in the histograms of correlations
 
 
 class Board:
@@ -52,7 +53,7 @@ class Board:
         """Draw the finished model."""
         model = em.model
         parameters = model.get_parameters().map(lambda value: value.detach().cpu())
-        figure = densities_figure(parameters, em.matches(), em.background_sample)
+        figure = densities_figure(parameters, em.matches(MAX_MATCHES), em.background_sample)
         self.picture("final/templates", image_grid(model.pictures))
         self.picture("final/correlations", figure)
         if len(model.poses.warps) > 1:

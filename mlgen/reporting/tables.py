@@ -2,8 +2,9 @@
 
 import csv
 import io
+import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from mlgen.data.patch_files import PatchFiles
 from mlgen.files import write_atomically
 from mlgen.templates.inference import Matches
 from mlgen.templates.scanning.detections import Detections
+
+ROWS_AT_ONCE = 4096
 
 
 def write_scores(path: Path, files: PatchFiles, matches: Matches) -> None:
@@ -37,12 +40,17 @@ def write_detections(path: Path, names: Sequence[str], found: Sequence[Detection
 
 
 def _write_csv(path: Path, names: Sequence[str], columns: dict[str, Tensor]) -> None:
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(["name", *columns])
-    for name, *numbers in zip(names, *(c.tolist() for c in columns.values()), strict=True):
-        writer.writerow([as_text(name), *(f"{number:.8g}" for number in numbers)])
-    write_atomically(path, text.getvalue().encode(errors="backslashreplace"))
+    def encoded(rows: Iterable[list[str]]) -> bytes:
+        csv.writer(text := io.StringIO()).writerows(rows)
+        return text.getvalue().encode(errors="backslashreplace")
+
+    def rows_from(start: int) -> Iterator[list[str]]:
+        values = (column[start : start + ROWS_AT_ONCE].tolist() for column in columns.values())
+        for index, numbers in enumerate(zip(*values, strict=True), start):
+            yield [as_text(names[index]), *(f"{number:.8g}" for number in numbers)]
+
+    parts = map(rows_from, range(0, len(names), ROWS_AT_ONCE))
+    write_atomically(path, map(encoded, itertools.chain([[["name", *columns]]], parts)))
 
 
 def as_text(cell: str) -> str:

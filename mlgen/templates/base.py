@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mlgen.errors import InputError
+from mlgen.memory import Memory
 from mlgen.patches import Patches, PatchesLike, Size, format_size
 from mlgen.templates.backgrounds import IID, Background
 from mlgen.templates.inference import Matches
@@ -48,7 +49,9 @@ class TemplateModel(nn.Module, ABC):
         return self.templates
 
     @abstractmethod
-    def match(self, patches: PatchesLike, chunk_size: int | None = None) -> Matches:
+    def match(
+        self, patches: PatchesLike, chunk_size: int | None = None, memory: Memory | None = None
+    ) -> Matches:
         """Each patch's log ratio, and its most probable template and pose."""
 
     @abstractmethod

@@ -1,6 +1,5 @@
 """Correlations of warped templates with patches, over the pixels that they share."""
 
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,7 +11,6 @@ from mlgen.templates.sphere import inverse_norm
 
 # A unit-norm template with less energy than this in an overlap is flat there.
 FLAT_TEMPLATE_ENERGY = 1e-10
-KEPT_MOMENTS = 2**26
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,10 @@ class PosedTemplates:
 
 def pose_templates(templates: Tensor, layout: Layout) -> PosedTemplates:
     """Warp (M, C, h, w) templates, in float64."""
-    canvases = layout.warps(templates)
+    return pose_canvases(layout.warps(templates), layout)
+
+
+def pose_canvases(canvases: Tensor, layout: Layout) -> PosedTemplates:
     sums = layout.sum_over_overlaps(canvases)
     means = sums / layout.overlap_counts
     energy = layout.sum_over_overlaps(canvases.square()) - sums * means
@@ -100,15 +101,10 @@ def cut_windows(chunk: Chunk, layout: Layout) -> Windows:
     return Windows(pixels, allowed, overlaps, counts, sums, inverse_norm(energy) * allowed)
 
 
-def with_moments(chunks: Iterable[Chunk], layout: Layout) -> Iterator[Chunk]:
-    """Keep the windows' moments, which no iteration changes, while they fit a fixed budget."""
-    room = KEPT_MOMENTS
-    for chunk in chunks:
-        room -= 2 * len(layout.warps.boxes) * chunk.anchors.numel()
-        if room >= 0:
-            windows = cut_windows(chunk, layout)
-            chunk = replace(chunk, moments=(windows.sums, windows.inverse_norms))
-        yield chunk
+def with_moments(chunk: Chunk, layout: Layout) -> Chunk:
+    """The chunk with its windows' moments, which no iteration changes."""
+    windows = cut_windows(chunk, layout)
+    return replace(chunk, moments=(windows.sums, windows.inverse_norms))
 
 
 def correlate(posed: PosedTemplates, windows: Windows) -> tuple[Tensor, Tensor]:

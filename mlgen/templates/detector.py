@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from mlgen.errors import InputError
+from mlgen.memory import Memory
 from mlgen.patches import Patches, PatchesLike, as_patches, resize
 from mlgen.templates.backgrounds import Background, Clutter
 from mlgen.templates.gradients import OrientedGradients
@@ -73,13 +74,15 @@ class Detector(TemplateMixture):
     def default_background() -> Background:
         return Clutter()
 
-    def align(self, patches: PatchesLike, chunk_size: int | None = None) -> Tensor:
+    def align(
+        self, patches: PatchesLike, chunk_size: int | None = None, memory: Memory | None = None
+    ) -> Tensor:
         """(N, 1, H, W) the crops at the front end's resolution, with their shifts undone."""
-        return self._aligned(as_patches(patches), chunk_size)[0]
+        return self._aligned(as_patches(patches), chunk_size, memory)[0]
 
     @torch.no_grad()
     def describe_(self, patches: Patches) -> None:
-        aligned, templates = self._aligned(patches.select(patches.spread(PICTURED_PATCHES)), None)
+        aligned, templates = self._aligned(patches.select(patches.spread(PICTURED_PATCHES)))
         members = one_hot(templates, len(self.templates)).T.to(aligned)
         self.means.copy_(
             standardize((members @ standardize(aligned).flatten(1)).view_as(self.means))
@@ -115,11 +118,11 @@ class Detector(TemplateMixture):
     def shaped_by(cls, config: dict[str, Any]) -> Self:
         return cls(config["n_templates"], config["crop_size"])
 
-    def _aligned(self, patches: Patches, chunk_size: int | None) -> tuple[Tensor, Tensor]:
-        best, size = self._match(patches, chunk_size)[0], self.front_end.resolution
-        resized = as_patches(
-            patches.in_order([resize(g.pixels, size).double() for g in patches.groups])
-        )
+    def _aligned(
+        self, patches: Patches, chunk_size: int | None = None, memory: Memory | None = None
+    ) -> tuple[Tensor, Tensor]:
+        best, size = self._match(patches, chunk_size, memory)[0], self.front_end.resolution
+        resized = patches.map(lambda pixels: resize(pixels, size).double())
         x, y = ((along + 0.5) * self.front_end.stride - 0.5 for along in (best.x, best.y))
         where = Placements(*(value[:, None] for value in (best.scale, best.rotation, x, y)))
         return cut_at(resized, where, size)[:, 0].to(best.log_ratio.dtype), best.template

@@ -14,8 +14,7 @@ from mlgen.templates.likelihood import (
     chunk_terms,
     per_patch_maximum,
 )
-from mlgen.templates.parameters import Parameters
-from mlgen.templates.variance import add_component
+from mlgen.templates.variance import add_component, window_variances
 
 
 @dataclass(frozen=True)
@@ -41,10 +40,7 @@ class Statistics:
         return Statistics(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
 
 
-def e_step(
-    parameters: Parameters, chunks: Iterable[Chunk], layout: Layout, features_only: bool = False
-) -> Statistics:
-    coefficients = Coefficients.of(parameters, layout, features_only)
+def e_step(coefficients: Coefficients, chunks: Iterable[Chunk], layout: Layout) -> Statistics:
     return reduce(Statistics.__add__, (_statistics(coefficients, c, layout) for c in chunks))
 
 
@@ -59,7 +55,8 @@ def _statistics(coefficients: Coefficients, chunk: Chunk, layout: Layout) -> Sta
     log_ratios, scales = best[0, 0].double() + totals.log(), totals.reciprocal()
     null_shares = null_variances = torch.zeros_like(totals)
     if coefficients.null is not None:
-        null = add_component(coefficients.null, log_ratios.to(layout.dtype), windows, chunk)
+        variances = window_variances(windows, chunk)
+        null = add_component(coefficients.null, log_ratios.to(layout.dtype), variances)
         log_ratios, null_shares, null_variances = null.log_ratio.double(), null.share, null.variance
         scales *= 1 - null_shares
     responsibilities = shares.mul_(scales.expand_as(best).contiguous())
@@ -69,7 +66,7 @@ def _statistics(coefficients: Coefficients, chunk: Chunk, layout: Layout) -> Sta
     if chunk.fits is not None:
         priors = coefficients.warp_priors
         draws = responsibilities.sum(0).sum((1, 2)) / (priors.T @ chunk.fits)
-        unfit_counts = priors * ((1 - chunk.fits) @ draws.T)
+        unfit_counts = priors * ((1 - chunk.fits).expand(-1, draws.shape[1]) @ draws.T)
 
     slopes = torch.add(-coefficients.rates, terms.gains, alpha=2, out=terms.gains)
     slopes *= responsibilities

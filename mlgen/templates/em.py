@@ -9,70 +9,27 @@ from torch import Tensor
 
 from mlgen.devices import full_precision, resolve_device
 from mlgen.errors import InputError
-from mlgen.patches import Patches, PatchesLike, as_patches, as_tensor
+from mlgen.patches import Patches, PatchesLike, as_patches
+from mlgen.ranks import Ranks
+from mlgen.storage import as_tensor
 from mlgen.templates.backgrounds import IID, Background, draw_for_fitting
-from mlgen.templates.correlation import with_moments
-from mlgen.templates.e_step import e_step
-from mlgen.templates.exact import SecondMoment, check_poses, exact_step
+from mlgen.templates.exact import SecondMoment, check_poses
 from mlgen.templates.front_ends import FrontEnd
 from mlgen.templates.history import StageResult
 from mlgen.templates.inference import Matches, best_matches
 from mlgen.templates.layout import Layout
-from mlgen.templates.m_step import m_step
 from mlgen.templates.model import TemplateMixture
+from mlgen.templates.options import FitOptions
 from mlgen.templates.parameters import Parameters
 from mlgen.templates.report import FitReport, diagnose
 from mlgen.templates.sampling import seeded
 from mlgen.templates.schedules import SCHEDULES, Stage
 from mlgen.templates.sphere import standardize
+from mlgen.templates.updates import Updates
 from mlgen.templates.variance import initial_component
 
 # A stage with rounds ends when its deviations change by less than this share.
 SIGMA_TOLERANCE = 1e-3
-
-
-@dataclass(frozen=True)
-class FitOptions:
-    """How to run EM.
-
-    Args:
-        seed: fixes the start and the background patches.
-        max_iter: the most iterations in each stage.
-        tol: a stage ends when the mean log ratio rises by less; 0 runs every iteration.
-        n_init: how many starts to try; the most likely result is kept.
-        schedule: ``"distinct"``; ``"exact"`` to follow the background's deviation; ``"paper"`` for
-            Algorithm 1 as published; ``"fixed"`` to leave the templates as they start;
-            ``"iid"`` for the first stage alone; ``"features"`` for the feature likelihood.
-            Left out, the model's own.
-        device: where to compute; ``"auto"`` takes CUDA if there is one.
-        chunk_size: the most patches to work on at once.
-        start: (M, C, h, w) templates to start from, instead of the schedule's.
-        shrinkage: of the background's second moment towards white, under ``"exact"``.
-    """
-
-    seed: int = 0
-    max_iter: int = 100
-    tol: float = 1e-3
-    n_init: int = 1
-    schedule: str | None = None
-    device: str | torch.device = "auto"
-    chunk_size: int | None = None
-    start: Tensor | None = None
-    shrinkage: float | None = None
-
-    def __post_init__(self) -> None:
-        for key, value, least in (
-            ("seed", self.seed, 0),
-            ("fit.max_iter", self.max_iter, 1),
-            ("fit.tol", self.tol, 0),
-            ("fit.n_init", self.n_init, 1),
-        ):
-            if not value >= least:
-                raise InputError(f"{key}={value}: give {least} or more")
-        if self.shrinkage is not None and not 0.01 <= self.shrinkage <= 1:
-            raise InputError(f"fit.shrinkage={self.shrinkage}: give from 0.01 to 1")
-        if self.schedule is not None and self.schedule not in SCHEDULES:
-            raise InputError(f"fit.schedule={self.schedule}: choose from {', '.join(SCHEDULES)}")
 
 
 @dataclass(frozen=True)
@@ -103,7 +60,7 @@ class EM:
         self.model = model
         self.background = background or model.default_background()
         self.options = options or FitOptions()
-        self.history = self._still_valid(history)
+        self.ranks = Ranks.of_process_group() if self.options.distributed else Ranks()
         self.schedule = SCHEDULES[self.options.schedule or model.default_schedule]
         self.stages = self.schedule.stages[: 1 if isinstance(self.background, IID) else None]
 
@@ -133,13 +90,23 @@ class EM:
             self.n_flat = len(given) - len(self.patches)
             dtype, chunk_size = model.templates.dtype, self.options.chunk_size
             self.layout = Layout(
-                self.patches, model.warps, count, channels, device, dtype, chunk_size
+                self.patches,
+                model.warps,
+                count,
+                channels,
+                device,
+                dtype,
+                chunk_size,
+                self.options.memory,
             )
-            self.chunks = list(with_moments(self.layout.chunks(), self.layout))
+            moment = None
             if exact:
-                windows = self.background_sample.patches
                 shrinkage = self.options.shrinkage or model.default_shrinkage
-                self.moment = SecondMoment.of(windows, shrinkage, device)
+                moment = SecondMoment.of(self.background_sample.patches, shrinkage, device)
+            self.updates = Updates(self.layout, self.options, self.ranks, moment)
+        # A batch's likelihood is too noisy to tell when to stop.
+        self._tol = 0 if self.updates.in_batches else self.options.tol
+        self.history = self._still_valid(history)
 
     def _draw_background(self) -> None:
         model = self.working
@@ -173,9 +140,9 @@ class EM:
                     if (result := self._begin_stage(parameters)) is None:
                         return
                     parameters = result.parameters
-                total, parameters = self._update(parameters, self._stage(result))
-                total_on_host, on_host = _to_host(total, parameters)
-            log_ratio = total_on_host / len(self.patches)
+                log_ratio, parameters, on_host = self.updates.step(
+                    parameters, self._stage(result), result
+                )
             # One assignment, so that an interrupt leaves a history that can be resumed.
             place = slice(len(history) - bool(result.log_ratios), None)
             result = replace(result, log_ratios=(*result.log_ratios, log_ratio), parameters=on_host)
@@ -196,7 +163,7 @@ class EM:
             log_ratio=max(finals),
             restart=best.restart,
             history=list(self.history),
-            converged=all(result.converged(self.options.tol) for result in stages),
+            converged=all(result.converged(self._tol) for result in stages),
             n_patches=len(self.patches),
             n_flat=self.n_flat,
             eta=self.background_sample.eta,
@@ -207,11 +174,14 @@ class EM:
         """A copy of the model with the latest iteration's parameters."""
         return self._install(self.history[-1].parameters, copy.deepcopy(self.model))
 
-    def matches(self) -> Matches:
-        """The model's most probable template and pose for each patch that is not flat."""
-        parameters = self.model.get_parameters().map(lambda v: v.to(self.layout.device))
-        with full_precision(self.layout.device):
-            return best_matches(parameters, self.chunks, self.layout)
+    def matches(self, most: int | None = None) -> Matches:
+        """The most probable template and pose for each patch that is not flat, or for ``most``."""
+        layout = self.layout
+        if most is not None and most < len(self.patches):
+            layout = layout.of(self.patches.select(self.patches.spread(most)))
+        parameters = self.model.get_parameters().map(lambda v: v.to(layout.device))
+        with full_precision(layout.device):
+            return best_matches(parameters, layout.chunks(), layout)
 
     def _install(self, parameters: Parameters, model: TemplateMixture) -> TemplateMixture:
         model.set_parameters(parameters)
@@ -220,15 +190,6 @@ class EM:
         model.box_size, model.calibration = self.box_size, None
         model.describe_(self.given)
         return model
-
-    def _update(self, parameters: Parameters, stage: Stage) -> tuple[Tensor, Parameters]:
-        statistics = e_step(parameters, self.chunks, self.layout, stage.features_only)
-        moves = "templates" not in stage.held and not stage.exact
-        new = m_step(parameters, statistics, self.layout, moves)
-        if stage.exact:
-            new = replace(new, **exact_step(parameters, statistics, self.layout, self.moment))
-        held = {name: getattr(parameters, name) for name in stage.held}
-        return statistics.log_ratio, replace(new, **held)
 
     def _begin_stage(self, parameters: Parameters | None) -> StageResult | None:
         """The next round, stage or restart, with no iterations yet. None if all are done."""
@@ -240,8 +201,9 @@ class EM:
             following = self.stages[self.stages.index(stage) + 1 :]
             if not following:
                 if last.final is None:
-                    total = float(self._update(parameters, stage)[0])
-                    self.history[-1] = replace(last, final=total / len(self.patches))
+                    self.history[-1] = replace(
+                        last, final=self.updates.log_ratio(parameters, stage)
+                    )
                 return self._begin_restart(last.restart + 1)
             stage, round_ = following[0], 0
         parameters = replace(parameters, sigmas=self._sigmas(stage, parameters))
@@ -253,7 +215,12 @@ class EM:
         # Each restart has its own stream, so a resumed run needs no saved random state.
         layout, generator = self.layout, seeded(self.options.seed, 1 + restart)
         start = self.options.start
-        templates = self.schedule.start(layout, generator) if start is None else self._given(start)
+        if start is None:
+            templates = self.ranks.from_leader(
+                lambda: self.schedule.start(layout, self.updates.kind, generator).cpu()
+            )
+        else:
+            templates = self._given(start)
         parameters = Parameters.initial(templates.to(layout.device, layout.dtype), self.model.poses)
         if self.model.null is not None and self.background_sample.variances is not None:
             null = initial_component(self.background_sample.variances)
@@ -285,13 +252,16 @@ class EM:
         return next(stage for stage in self.stages if stage.name == result.stage)
 
     def _is_over(self, result: StageResult) -> bool:
-        return len(result.log_ratios) >= self.options.max_iter or result.converged(self.options.tol)
+        return len(result.log_ratios) >= self.options.max_iter or result.converged(self._tol)
 
     def _sigmas(self, stage: Stage, parameters: Parameters) -> Tensor:
         if stage.exact:
-            return self.moment.sigmas(parameters.templates)
-        assert stage.sigmas is not None
-        return stage.sigmas(self.background_sample.sigmas(parameters.templates))
+            assert self.updates.moment is not None
+            sigmas = self.updates.moment.sigmas(parameters.templates)
+        else:
+            assert stage.sigmas is not None
+            sigmas = stage.sigmas(self.background_sample.sigmas(parameters.templates))
+        return self.ranks.as_at_leader(sigmas)
 
     def _sigmas_settled(self, stage: Stage, parameters: Parameters) -> bool:
         change = self._sigmas(stage, parameters) / parameters.sigmas - 1
@@ -310,15 +280,3 @@ def _usable(patches: Patches, seen: Patches, model: TemplateMixture) -> Patches:
             f"patches{' that are not flat' if n_flat else ''}; lower it, or add patches"
         )
     return patches.select(~flat) if n_flat and model.null is None else patches
-
-
-def _to_host(total: Tensor, parameters: Parameters) -> tuple[float, Parameters]:
-    """Fetch everything in one transfer: the only wait for the device in an iteration."""
-    named = parameters.as_dict()
-    packed = torch.cat([total[None], *(value.flatten().double() for value in named.values())])
-    first, *rest = packed.cpu().split([1, *(value.numel() for value in named.values())])
-    copies = [
-        part.view(value.shape).to(value.dtype, copy=True)
-        for part, value in zip(rest, named.values(), strict=True)
-    ]
-    return float(first), Parameters(**dict(zip(named, copies, strict=True)))

@@ -69,7 +69,7 @@ def exact_step(
     old = parameters.map(Tensor.double)
     templates, counts = standardize(old.templates), statistics.counts.sum(0)
     alignment = statistics.alignment.sum((0, 2))
-    pull = template_gradient(templates, statistics, layout)[0].flatten(1)
+    pull = template_gradient(templates, statistics, layout).templates.flatten(1)
     pull = pull + alignment[:, None] * templates.flatten(1)
 
     linear = old.rates * statistics.correlations

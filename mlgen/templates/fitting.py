@@ -4,8 +4,9 @@ from typing import Any, overload
 
 from mlgen.patches import PatchesLike
 from mlgen.templates.backgrounds import Background, Natural
-from mlgen.templates.em import EM, FitOptions
+from mlgen.templates.em import EM
 from mlgen.templates.model import TemplateMixture
+from mlgen.templates.options import FitOptions
 from mlgen.templates.principal import PrincipalTemplates
 from mlgen.templates.report import FitReport
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from mlgen.errors import InputError
-from mlgen.patches import Patches, Size, SizeGroup, format_size
+from mlgen.patches import Patches, Size, format_size
 
 Shape = tuple[int, int, int]
 
@@ -94,9 +94,7 @@ class Downsample(FrontEnd):
                     f"{patches.describe(group.indices[0])} is {format_size(group.size)}, below the "
                     f"model's resolution of {format_size(self.resolution)}; use larger patches"
                 )
-        coarse = patches.in_order([self(group.pixels) for group in patches.groups])
-        names = [patches.describe(index) for index in range(len(patches))]
-        return Patches([SizeGroup(list(range(len(coarse))), coarse)], names)
+        return patches.map(self)
 
     def _averages(self, pixels: Tensor) -> list[Tensor]:
         """For each axis, (coarse, fine): the share of each coarse pixel that a fine one covers."""

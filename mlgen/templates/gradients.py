@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, conv2d, pad, unfold
 
-from mlgen.patches import Patches, Size, SizeGroup, unit_range
+from mlgen.patches import Patches, Size, unit_range
 from mlgen.templates.front_ends import FrontEnd, Shape
 
 DIRECTIONS = 8
@@ -88,12 +88,7 @@ class OrientedGradients(FrontEnd):
 
     def apply(self, patches: Patches) -> Patches:
         patches.check_grey()
-        maps = []
-        for group in patches.groups:
-            step = max(1, min(BATCH, 2**22 // math.prod(group.size)))
-            maps += [self(batch) for batch in group.pixels.split(step)]
-        names = [patches.describe(index) for index in range(len(patches))]
-        return Patches([SizeGroup(list(range(len(patches))), patches.in_order(maps))], names)
+        return patches.map(self, BATCH)
 
     def _resized(self, pixels: Tensor) -> Tensor:
         """In float32 with a range of 1. Matrices do the resizing, as they can be exported."""

@@ -131,12 +131,13 @@ def cut_at(patches: Patches, where: Placements, size: Size) -> Tensor:
     """
     parts = []
     for group in patches.groups:
-        rows = torch.as_tensor(group.indices, device=where.x.device)
-        offsets = affine_grid(size, where.scale[rows].flatten(), where.rotation[rows].flatten())
-        centres = torch.stack([where.x[rows], where.y[rows]], -1).view(-1, 1, 1, 2)
-        points = (offsets + centres).reshape(len(rows), -1, size[1], 2)
-        pixels = group.pixels.to(where.x.device).double()
-        corner = pixels[:, :1, :1, :1]  # interpolating around it keeps a flat patch exactly flat
-        cuts = sample(pixels - corner, points) + corner
-        parts.append(cuts.unflatten(2, (-1, size[0])).transpose(1, 2))
+        for indices, pixels in group.batches():
+            rows = torch.as_tensor(indices, device=where.x.device)
+            offsets = affine_grid(size, where.scale[rows].flatten(), where.rotation[rows].flatten())
+            centres = torch.stack([where.x[rows], where.y[rows]], -1).view(-1, 1, 1, 2)
+            points = (offsets + centres).reshape(len(rows), -1, size[1], 2)
+            pixels = pixels.to(where.x.device).double()
+            corner = pixels[:, :1, :1, :1]  # interpolating around it keeps a flat patch flat
+            cuts = sample(pixels - corner, points) + corner
+            parts.append(cuts.unflatten(2, (-1, size[0])).transpose(1, 2))
     return patches.in_order(parts)

@@ -5,8 +5,9 @@ last axes, as (Y, X, n): places down, places across, patches. Whatever is the sa
 patches has length 1 in that last axis.
 """
 
+import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,12 +17,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mlgen.errors import InputError
+from mlgen.memory import Memory, check_chunk_size
 from mlgen.patches import Patches, Size, SizeGroup, format_size, normalize_range
 from mlgen.templates.warps import Warps
 
-# Numbers in a chunk's windows and scores: cache-sized on a CPU, few launches on a GPU.
-CPU_CHUNK_NUMBERS = 2**21
-GPU_CHUNK_NUMBERS = 2**26
+# What torch needs for each number of a chunk's windows and scores, with its temporaries.
+BYTES_PER_NUMBER = 24
+# On a CPU a larger chunk is slower, as it leaves the cache.
+CPU_CHUNK_BYTES = BYTES_PER_NUMBER * 2**21
 MAX_PATCH_NUMBERS = 2**28
 
 
@@ -53,6 +56,10 @@ class Axis:
     def centres(self, n_places: int) -> np.ndarray:
         return self.first + (self.canvas - 1) / 2 + np.arange(n_places)
 
+    def nearest(self, places: np.ndarray, length: int) -> np.ndarray:
+        """The pixel of a patch that is nearest to the canvas's centre at each place."""
+        return np.clip(self.centres(1) + places, 0, length - 1).astype(int)
+
     @cached_property
     def trims(self) -> np.ndarray:
         """(J, 2) pixels lost before and after. Both ends are lost only in short patches."""
@@ -82,6 +89,21 @@ class Axis:
 
 
 @dataclass(frozen=True)
+class Piece:
+    """Patches of one size that are yet to be read."""
+
+    group: SizeGroup
+    start: int
+    stop: int
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def read(self) -> Tensor:
+        return self.group.pixels[self.start : self.stop]
+
+
+@dataclass(frozen=True)
 class Chunk:
     """Patches of similar size, padded to a common one."""
 
@@ -102,7 +124,7 @@ class Layout:
     """One set of patches, arranged for one set of warps on one device.
 
     Args:
-        chunk_size: the most patches in a chunk. Left out, the device's budget alone decides.
+        chunk_size: the most patches in a chunk. Left out, ``memory`` alone decides.
     """
 
     def __init__(
@@ -114,12 +136,13 @@ class Layout:
         device: torch.device,
         dtype: torch.dtype,
         chunk_size: int | None = None,
+        memory: Memory | None = None,
     ) -> None:
         self.patches = patches
         self.n_templates, self.channels = n_templates, channels
         self.device = device
         self.dtype = torch.promote_types(dtype, torch.float32)
-        self.chunk_size = chunk_size
+        self.chunk_size, self.memory = chunk_size, memory or Memory()
         self.warps = warps.to(self.device)
         boxes, poses = np.array(warps.boxes), warps.poses
         self.rows, self.columns = (
@@ -133,56 +156,104 @@ class Layout:
         self.overlap_counts = self.sum_over_overlaps(support).clamp(min=1)
 
     def of(self, patches: Patches) -> "Layout":
-        """The same arrangement for other patches."""
-        shape = (self.n_templates, self.channels)
-        return Layout(patches, self.warps, *shape, self.device, self.dtype, self.chunk_size)
+        """The same arrangement for some of the patches, so that statistics add up across parts."""
+        part = copy.copy(self)
+        part.patches = patches
+        return part
 
     def sum_over_overlaps(self, canvases: Tensor) -> Tensor:
-        """Sum (V, M, C, *canvas) images over every possible overlap with a patch: (V, M, J)."""
+        """Sum (V, M, C, *canvas) images, zero off their supports, over each overlap: (V, M, J)."""
+        if not self.rows.overhang:
+            return canvases.sum((2, 3, 4))[..., None]
         rows, columns = self.kept_rows[:, None], self.kept_columns[:, None]
-        return (rows @ canvases.sum(2) @ columns.mT).flatten(2)
+        planes = canvases.sum(2) if self.channels > 1 else canvases[:, :, 0]
+        return (rows @ planes @ columns.mT).flatten(2)
 
     def paint_overlaps(self, values: Tensor) -> Tensor:
-        """Add each of (V, M, J) values to the pixels of its overlap: (V, M, 1, *canvas)."""
+        """Add each of (V, M, J) values to its overlap's box; broadcasts to (V, M, C, *canvas)."""
+        if not self.rows.overhang:
+            return values[..., None, None]
         rows, columns = self.kept_rows[:, None], self.kept_columns[:, None]
         grid = values.unflatten(2, (rows.shape[2], columns.shape[2]))
-        return ((rows.mT @ grid @ columns) * self.warps.support[:, None])[:, :, None]
+        return (rows.mT @ grid @ columns)[:, :, None]
 
-    def fits(self, size: Size) -> np.ndarray:
-        """(V,) whether each warp has a place in a patch of this size."""
+    def support_pixels(self) -> tuple[np.ndarray, ...]:
+        """The warp, channel, row and column of every pixel in a warp's support."""
+        return np.nonzero(self.warps.support.cpu().numpy()[:, None].repeat(self.channels, 1))
+
+    def windows(self, size: Size) -> tuple[np.ndarray, ...]:
+        """The warp, place down, place across and overlap of every pose in a patch of this size."""
+        rows = self.rows.trim_at(np.array(size[:1]))[..., 0]
+        columns = self.columns.trim_at(np.array(size[1:]))[..., 0]
+        warp, down, across = np.nonzero((rows >= 0)[:, :, None] & (columns >= 0)[:, None])
+        overlap = rows[warp, down] * len(self.columns.trims) + columns[warp, across]
+        return warp, down, across, overlap
+
+    def places_by_warp(self, size: Size) -> np.ndarray:
+        """(V,) at how many places each warp may sit in a patch of this size."""
         down = self.rows.trim_at(np.array(size[:1])) >= 0
         across = self.columns.trim_at(np.array(size[1:])) >= 0
-        return np.logical_and(down.any((1, 2)), across.any((1, 2)))
+        return down.sum((1, 2)) * across.sum((1, 2))
+
+    def fits(self, size: Size) -> np.ndarray:
+        return self.places_by_warp(size) > 0
 
     def n_places(self, size: Size) -> Size:
         return self.rows.n_places(size[0]), self.columns.n_places(size[1])
 
     def chunks(self) -> Iterator[Chunk]:
         """The patches in the order of their size groups; ``Patches.in_order`` undoes that."""
-        budget = CPU_CHUNK_NUMBERS if self.device.type == "cpu" else GPU_CHUNK_NUMBERS
-        most = self.chunk_size or len(self.patches)
-        pieces: list[Tensor] = []
+        return map(self.chunk, self.plan())
+
+    def plan(self, capacity: Callable[[Size], int] | None = None) -> Iterator[list[Piece]]:
+        """Each chunk's pieces, given how many patches a chunk takes that is padded to a size."""
+        capacity, most = capacity or self._capacity, self.chunk_size or len(self.patches)
+        pieces: list[Piece] = []
         count, size = 0, (0, 0)
         for group in self.patches.groups:
-            waiting = group.pixels
-            while len(waiting):
+            done = 0
+            while done < len(group):
                 size = (max(size[0], group.size[0]), max(size[1], group.size[1]))
-                room = min(most, max(1, budget // self._numbers(size))) - count
+                room = min(most, max(1, capacity(size))) - count
                 if room <= 0:
-                    yield self._chunk(pieces)
+                    yield pieces
                     pieces, count, size = [], 0, (0, 0)
                     continue
-                pieces.append(waiting[:room])
-                count, waiting = count + len(pieces[-1]), waiting[room:]
-        yield self._chunk(pieces)
+                pieces.append(Piece(group, done, min(done + room, len(group))))
+                count, done = count + len(pieces[-1]), pieces[-1].stop
+        if pieces:
+            yield pieces
+
+    def can_keep(self, bytes_per_patch: Callable[[Size], int]) -> bool:
+        """Whether this much for every patch fits the budget for what outlives a chunk."""
+        total = sum(len(group) * bytes_per_patch(group.size) for group in self.patches.groups)
+        return total <= self.memory.half(self.device)
+
+    def working_bytes(self, size: Size) -> int:
+        """What torch needs for one patch's windows and scores."""
+        numbers = max(self._numbers(size), self.channels * math.prod(size))
+        return BYTES_PER_NUMBER * numbers * self.dtype.itemsize // 4
+
+    def kept_bytes(self, size: Size) -> int:
+        """What one patch takes in a chunk, with its windows' moments."""
+        (down, across), (height, width) = self.n_places(size), self.warps.canvas
+        frame, warps = (down + height - 1) * (across + width - 1), len(self.warps.boxes)
+        numbers = (self.channels + 1) * frame + (1 + 2 * warps) * down * across
+        return self.dtype.itemsize * numbers
+
+    def _capacity(self, size: Size) -> int:
+        budget = self.memory.half(self.device)
+        if self.device.type == "cpu":
+            budget = min(budget, CPU_CHUNK_BYTES)
+        return budget // self.working_bytes(size)
 
     def _numbers(self, size: Size) -> int:
         """How many numbers the windows and scores of one patch take."""
         window = self.channels * math.prod(self.warps.canvas)
         return math.prod(self.n_places(size)) * (window + len(self.warps.boxes) * self.n_templates)
 
-    def _chunk(self, pieces: list[Tensor]) -> Chunk:
-        sizes = np.repeat([piece.shape[2:] for piece in pieces], list(map(len, pieces)), axis=0)
+    def chunk(self, pieces: list[Piece]) -> Chunk:
+        sizes = np.repeat([piece.group.size for piece in pieces], list(map(len, pieces)), axis=0)
         _, examples, members = np.unique(sizes, axis=0, return_index=True, return_inverse=True)
         uniform = len(examples) == 1
         heights, widths = (sizes[:1] if uniform else sizes).T
@@ -192,11 +263,11 @@ class Layout:
 
         pixels, gains, inside, anchors = [], [], [], []
         for piece in pieces:
-            piece, gain = normalize_range(piece.to(self.device), self.dtype)
+            images, gain = normalize_range(piece.read().to(self.device), self.dtype)
             gains.append(gain)
-            pixels.append(self.frame(piece, places))
-            inside.append(self.frame(torch.ones_like(piece[: 1 if uniform else None, 0]), places))
-            anchors.append(self.anchors(piece.detach(), places))
+            pixels.append(self.frame(images, places))
+            inside.append(self.frame(torch.ones_like(images[: 1 if uniform else None, 0]), places))
+            anchors.append(self.anchors(images.detach(), places))
 
         def patches_last(parts: list[Tensor]) -> Tensor:
             return torch.cat(parts).movedim(0, -1).contiguous()
@@ -217,7 +288,7 @@ class Layout:
     def anchors(self, images: Tensor, places: Sequence[int]) -> Tensor:
         """(n, Y, X) the first channel's pixel that is nearest to each window's centre."""
         down, across = (
-            self._tensor(np.clip(axis.centres(count), 0, length - 1), torch.long)
+            self._tensor(axis.nearest(np.arange(count), length), torch.long)
             for axis, count, length in zip(
                 (self.rows, self.columns), places, images.shape[2:], strict=True
             )
@@ -235,8 +306,7 @@ class Layout:
         return torch.as_tensor(array, dtype=dtype, device=self.device)
 
     def _check(self) -> None:
-        if self.chunk_size is not None and self.chunk_size < 1:
-            raise InputError(f"chunk_size={self.chunk_size}: give 1 or more, or leave it out")
+        check_chunk_size(self.chunk_size)
         for group in self.patches.groups:
             self._check_group(group)
 

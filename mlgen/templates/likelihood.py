@@ -16,7 +16,7 @@ from mlgen.templates.correlation import (
 from mlgen.templates.density import background_log_density, feature_log_density
 from mlgen.templates.layout import Chunk, Layout
 from mlgen.templates.parameters import Parameters
-from mlgen.templates.variance import add_component
+from mlgen.templates.variance import add_component, window_variances
 
 # Terms this far below a patch's best count as exp(-40): smaller ones turn into slow denormals.
 LOWEST_EXPONENT = -40.0
@@ -106,5 +106,5 @@ def log_ratios(coefficients: Coefficients, terms: Terms, chunk: Chunk) -> tuple[
     mixture = best[0, 0] + shares.flatten(0, 1).sum(0).sum((0, 1)).log()
     if coefficients.null is None:
         return mixture, torch.zeros_like(mixture)
-    joined = add_component(coefficients.null, mixture, terms.windows, chunk)
+    joined = add_component(coefficients.null, mixture, window_variances(terms.windows, chunk))
     return joined.log_ratio, joined.share

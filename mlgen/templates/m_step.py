@@ -4,17 +4,19 @@ docs/model.md derives the two bounds that are used here.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mlgen.templates.correlation import PosedTemplates, pose_templates
+from mlgen.templates.correlation import FLAT_TEMPLATE_ENERGY, PosedTemplates, pose_canvases
 from mlgen.templates.density import bound_rate, feature_log_density, solve_rate
 from mlgen.templates.e_step import Statistics
 from mlgen.templates.layout import Layout
 from mlgen.templates.parameters import Parameters
 from mlgen.templates.sphere import IMAGE, inverse_norm, standardize
 from mlgen.templates.variance import step_component
+from mlgen.templates.warps import FLAT_WARP_ENERGY
 
 # Keeps every weight and prior positive, so that no score is -inf.
 LOWEST_PROBABILITY = 1e-10
@@ -67,54 +69,77 @@ def _probabilities(counts: Tensor) -> Tensor:
     return shares / shares.sum(-1, keepdim=True)
 
 
-def template_gradient(
-    templates: Tensor, statistics: Statistics, layout: Layout
-) -> tuple[Tensor, Tensor, PosedTemplates]:
-    """The bound's gradient in the standardized templates, and in their warps, with those."""
-    old = pose_templates(templates, layout)
+class Gradient(NamedTuple):
+    """Of the bound, at standardized templates."""
+
+    templates: Tensor
+    canvases: Tensor  # in the standardized warps; it means nothing off their supports
+    posed: PosedTemplates  # those warps
+    norms: Tensor  # (V, M, 1) what they were divided by
+
+
+def template_gradient(templates: Tensor, statistics: Statistics, layout: Layout) -> Gradient:
+    centred = layout.warps.centred(templates)
+    energy = torch.linalg.vector_norm(centred, dim=IMAGE, keepdim=True).square()
+    inverse = inverse_norm(energy, FLAT_WARP_ENERGY)
+    old = pose_canvases(centred.mul_(inverse), layout)
     radial = statistics.alignment * old.inverse_norms**2
-    posed_gradient = (
-        statistics.pull.reshape_as(old.canvases) * layout.warps.support[:, None, None]
-        - layout.paint_overlaps(statistics.pull_means - radial * old.means)
-        - layout.paint_overlaps(radial) * old.canvases
+    # A warp's mean and norm over each overlap follow its pixels, which makes this tangent.
+    posed = statistics.pull.reshape_as(centred) - layout.paint_overlaps(
+        statistics.pull_means - radial * old.means
     )
-    (gradient,) = torch.func.vjp(layout.warps, templates)[1](posed_gradient)
-    return gradient, posed_gradient, old
+    posed.addcmul_(layout.paint_overlaps(radial), old.canvases, value=-1)
+    gradient = layout.warps.transposed(posed * inverse)
+    return Gradient(gradient, posed, old, (energy * inverse).flatten(2))
 
 
 def step_templates(templates: Tensor, statistics: Statistics, layout: Layout) -> TemplateStep:
     """Move each template along the sphere, by the best of several steps up the gradient."""
     templates = standardize(templates)
-    gradient, posed_gradient, old = template_gradient(templates, statistics, layout)
+    if layout.warps.is_identity and not layout.rows.overhang:
+        return _step_to_maximum(templates, statistics)
+    gradient = template_gradient(templates, statistics, layout)
+    old, direction = gradient.posed, standardize(gradient.templates)
 
-    # With one pose this angle reaches the maximum; with more, it sets the scale of the search.
-    angle = torch.atan2(gradient.flatten(1).norm(dim=1), statistics.alignment.sum((0, 2)))
-    angles = (_step_sizes(angle, largest=2, count=6)[:, None] * angle)[..., None, None, None]
-    candidates = standardize(angles.cos() * templates + angles.sin() * standardize(gradient))
+    # This angle would reach the maximum of a linear bound; here it sets the scale of the search.
+    angle = torch.atan2(gradient.templates.flatten(1).norm(dim=1), statistics.alignment.sum((0, 2)))
+    angles = _step_sizes(angle, largest=2, count=6)[:, None] * angle
 
-    new = pose_templates(candidates.flatten(0, 1), layout)
+    # Warps are linear, so a candidate's is a * u + b * v, and inner products of u and v say all.
+    u, v = old.canvases, layout.warps.centred(direction)
+    v_sums, uu = layout.sum_over_overlaps(v), inverse_norm(old.inverse_norms**2) ** 2
+    uv = layout.sum_over_overlaps(u * v) - old.means * v_sums
+    vv = layout.sum_over_overlaps(v * v) - v_sums**2 / layout.overlap_counts
+    a, b = angles.cos()[:, None, :, None] * gradient.norms, angles.sin()[:, None, :, None]
+    energies = a * (a * uu + 2 * b * uv) + b * b * vv  # (steps, V, M, J); overlap 0 is the whole
+    inverse = inverse_norm(energies[..., :1], FLAT_WARP_ENERGY)
+    a, b, energies = a * inverse, b * inverse, energies * inverse**2
 
-    def by_step(values: Tensor) -> Tensor:
-        return values.unflatten(1, candidates.shape[:2]).transpose(0, 1)
+    new_inverse_norms = inverse_norm(energies, FLAT_TEMPLATE_ENERGY)
+    cosines = ((a * uu + b * uv) * new_inverse_norms * old.inverse_norms).clamp(-1, 1)
+    stretch = old.inverse_norms * energies * new_inverse_norms
 
-    canvases, new_inverse_norms = by_step(new.canvases), by_step(new.inverse_norms)
-    products = layout.sum_over_overlaps((canvases * old.canvases).transpose(0, 1).flatten(1, 2))
-    products = by_step(products) - layout.overlap_counts[None] * by_step(new.means) * old.means
-    cosines = (products * new_inverse_norms * old.inverse_norms).clamp(-1, 1)
-    stretch = old.inverse_norms * inverse_norm(new_inverse_norms**2)
-
-    gains = ((canvases - old.canvases) * posed_gradient).sum((1, *IMAGE))
+    along_u, along_v = ((w * gradient.canvases).sum(IMAGE)[..., None] for w in (u, v))
+    gains = ((a - 1) * along_u + b * along_v).sum((1, 3))
     gains += (statistics.alignment * (cosines - 1)).sum((1, 3))
     gains -= (statistics.mass * (1 - cosines**2).sqrt() * (1 - stretch).abs()).sum((1, 3))
     distances = (2 - 2 * cosines).sqrt().amax((1, 3))
 
     gain, best = gains.max(0)
-    each, rises = torch.arange(len(best), device=best.device), gain > 0
-    return TemplateStep(
-        templates=candidates[best, each].where(rises[:, None, None, None], templates),
-        gains=gain * rises,
-        distances=distances[best, each] * rises,
-    )
+    rises = gain > 0
+    angle, distance = (values.gather(0, best[None])[0] for values in (angles, distances))
+    turn = angle.where(rises, 0)[:, None, None, None]
+    moved = standardize(turn.cos() * templates + turn.sin() * direction)
+    return TemplateStep(moved, gain * rises, distance * rises)
+
+
+def _step_to_maximum(templates: Tensor, statistics: Statistics) -> TemplateStep:
+    """Without warps or overhang the bound is linear in a template, and peaks along the pull."""
+    pull = statistics.pull.reshape_as(templates) - statistics.pull_means.reshape(-1, 1, 1, 1)
+    best = standardize(pull)
+    gains = ((best - templates) * pull).sum(IMAGE)
+    moved = best.where((gains > 0)[:, None, None, None], templates)
+    return TemplateStep(moved, gains.clamp(min=0), (moved - templates).flatten(1).norm(dim=1))
 
 
 def step_rates(rates: Tensor, means: Tensor, gains: Tensor, distances: Tensor) -> Tensor:

@@ -12,13 +12,14 @@ from torch.utils.data import Dataset
 
 from mlgen.devices import full_precision
 from mlgen.errors import InputError
+from mlgen.memory import Memory
 from mlgen.patches import Patches, PatchesLike, Size, as_patches, format_size, items_of
 from mlgen.templates import inference
 from mlgen.templates.backgrounds import Background, Natural
 from mlgen.templates.base import TemplateModel, require_size
 from mlgen.templates.front_ends import Downsample, FrontEnd, Shape
 from mlgen.templates.inference import Matches, Placements, Posterior
-from mlgen.templates.layout import Chunk, Layout
+from mlgen.templates.layout import Layout, Piece
 from mlgen.templates.likelihood import Coefficients, chunk_terms, log_ratios
 from mlgen.templates.parameters import Parameters
 from mlgen.templates.photographs import Photographs, bundled_photographs
@@ -117,39 +118,47 @@ class TemplateMixture(TemplateModel):
                 "lower model.n_templates or model.size, or use fewer poses"
             )
 
-    def forward(self, patches: PatchesLike, chunk_size: int | None = None) -> Tensor:
+    def forward(
+        self, patches: PatchesLike, chunk_size: int | None = None, memory: Memory | None = None
+    ) -> Tensor:
         """(N,) ``log p(y) / p0(y)``, differentiable in the patches and the templates."""
         patches = as_patches(patches)
         if not len(patches):
             return self.templates.new_zeros(0)
         with full_precision(self.templates.device):
-            layout = self.layout(patches, chunk_size)
+            layout = self.layout(patches, chunk_size, memory)
             coefficients = Coefficients.of(self.get_parameters(), layout)
 
-        def score(chunk: Chunk) -> Tensor:
+        def score(pieces: list[Piece]) -> Tensor:
             with full_precision(layout.device):
+                chunk = layout.chunk(pieces)
                 return log_ratios(coefficients, chunk_terms(coefficients, chunk, layout), chunk)[0]
 
-        def score_lightly(chunk: Chunk) -> Tensor:
+        def score_lightly(pieces: list[Piece]) -> Tensor:
             # Recomputing in the backward pass keeps one chunk's windows in memory, not all.
-            return checkpoint(score, chunk, use_reentrant=False, preserve_rng_state=False)
+            return checkpoint(score, pieces, use_reentrant=False, preserve_rng_state=False)
 
-        chunks = list(layout.chunks())
-        many_windows = self.poses.shifts and len(chunks) > 1 and torch.is_grad_enabled()
-        return layout.patches.in_order(list(map(score_lightly if many_windows else score, chunks)))
+        lightly = torch.is_grad_enabled() and not layout.can_keep(layout.working_bytes)
+        return layout.patches.in_order(
+            list(map(score_lightly if lightly else score, layout.plan()))
+        )
 
     @torch.no_grad()
-    def posterior(self, patches: PatchesLike, chunk_size: int | None = None) -> Posterior:
+    def posterior(
+        self, patches: PatchesLike, chunk_size: int | None = None, memory: Memory | None = None
+    ) -> Posterior:
         """The probability of every template and pose, with places in the front end's pixels."""
         with full_precision(self.templates.device):
-            layout = self.layout(as_patches(patches), chunk_size)
+            layout = self.layout(as_patches(patches), chunk_size, memory)
             return inference.posterior(self.get_parameters(), layout)
 
     @torch.no_grad()
-    def match(self, patches: PatchesLike, chunk_size: int | None = None) -> Matches:
+    def match(
+        self, patches: PatchesLike, chunk_size: int | None = None, memory: Memory | None = None
+    ) -> Matches:
         """Each patch's log ratio, and its most probable template and pose."""
         patches = as_patches(patches)
-        best, seen = self._match(patches, chunk_size)
+        best, seen = self._match(patches, chunk_size, memory)
         tall, wide = (patches.sizes().double() / seen.sizes()).to(best.x.device).T
         return replace(best, x=(best.x + 0.5) * wide - 0.5, y=(best.y + 0.5) * tall - 0.5)
 
@@ -195,9 +204,11 @@ class TemplateMixture(TemplateModel):
         device = device or self.templates.device
         return Scanner(self.get_parameters(), self.front_end, self.box_size, device)
 
-    def align(self, patches: PatchesLike, chunk_size: int | None = None) -> Tensor:
+    def align(
+        self, patches: PatchesLike, chunk_size: int | None = None, memory: Memory | None = None
+    ) -> Tensor:
         """(N, C, h, w) the patches with their most probable poses undone, in their own units."""
-        best, seen = self._match(as_patches(patches), chunk_size)
+        best, seen = self._match(as_patches(patches), chunk_size, memory)
         where = Placements(*(v[:, None] for v in (best.scale, best.rotation, best.x, best.y)))
         return inference.cut_at(seen, where, self.size)[:, 0].to(best.log_ratio.dtype)
 
@@ -293,18 +304,22 @@ class TemplateMixture(TemplateModel):
         )
 
     @torch.no_grad()
-    def _match(self, patches: Patches, chunk_size: int | None) -> tuple[Matches, Patches]:
+    def _match(
+        self, patches: Patches, chunk_size: int | None, memory: Memory | None
+    ) -> tuple[Matches, Patches]:
         with full_precision(self.templates.device):
-            layout = self.layout(patches, chunk_size)
+            layout = self.layout(patches, chunk_size, memory)
             best = inference.best_matches(self.get_parameters(), layout.chunks(), layout)
         return best, layout.patches
 
-    def layout(self, patches: Patches, chunk_size: int | None = None) -> Layout:
+    def layout(
+        self, patches: Patches, chunk_size: int | None = None, memory: Memory | None = None
+    ) -> Layout:
         patches, (count, channels) = self.prepare(patches), self.templates.shape[:2]
         if not self.poses.shifts:
             require_size(patches, self.front_end.output_size(self.patch_size), channels)
         device, dtype = self.templates.device, self.templates.dtype
-        return Layout(patches, self.warps, count, channels, device, dtype, chunk_size)
+        return Layout(patches, self.warps, count, channels, device, dtype, chunk_size, memory)
 
 
 def front_end_from(saved: dict[str, Any]) -> FrontEnd:

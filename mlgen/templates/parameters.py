@@ -43,3 +43,7 @@ class Parameters:
     def warp_priors(self) -> Tensor:
         """(V, M) the probability of each warp, given the template."""
         return torch.einsum("mz,ma->zam", self.scale_priors, self.rotation_priors).flatten(0, 1)
+
+
+# One iteration: the patches' summed log ratio under some parameters, and the next ones.
+Update = Callable[[Parameters], tuple[Tensor, Parameters]]

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, max_pool2d
 
 from mlgen.errors import InputError
-from mlgen.patches import Size, as_tensor, format_size
+from mlgen.patches import Size, format_size
+from mlgen.storage import as_tensor
 from mlgen.templates.warps import affine_grid, sample
 
 BUNDLED = "astronaut brick camera chelsea coffee coins grass gravel rocket".split()  # noqa: SIM905

@@ -1,24 +1,30 @@
 """The PCA model of section 4.7: one component, whose feature is several correlations at once."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mlgen.devices import full_precision, resolve_device
 from mlgen.errors import InputError
-from mlgen.patches import PatchesLike, as_patches, format_size
+from mlgen.memory import Memory, check_chunk_size
+from mlgen.patches import Patches, PatchesLike, as_patches, format_size
+from mlgen.storage import batches
 from mlgen.templates.backgrounds import Background, draw_for_fitting
 from mlgen.templates.base import TemplateModel, require_size
-from mlgen.templates.copula import GaussianCopula
+from mlgen.templates.copula import N_KNOTS, GaussianCopula
 from mlgen.templates.inference import Matches
 from mlgen.templates.sampling import draw_backgrounds, project, seeded
 from mlgen.templates.sphere import correlations, standardize
 
 CHUNK_SIZE = 4096
+BYTES_PER_NUMBER = 40  # five float64 copies
 MAX_PIXELS = 256 * 256
+# The densities are fitted to at most this many patches, from across the set.
+DENSITY_PATCHES = 2**16
 
 
 class PrincipalTemplates(TemplateModel):
@@ -44,32 +50,47 @@ class PrincipalTemplates(TemplateModel):
         self.feature_density = GaussianCopula(n_templates)
         self.background_density = GaussianCopula(n_templates)
 
-    def forward(self, patches: PatchesLike, chunk_size: int | None = None) -> Tensor:
+    def forward(
+        self, patches: PatchesLike, chunk_size: int | None = None, memory: Memory | None = None
+    ) -> Tensor:
         """(N,) ``log p(y) / p0(y)``, differentiable in the patches and the templates."""
-        features = self.features(patches, chunk_size).split(CHUNK_SIZE)
-        ratios = [self.feature_density(s) - self.background_density(s) for s in features]
-        return torch.cat(ratios).to(torch.promote_types(self.templates.dtype, torch.float32))
+        return torch.cat(list(map(self._log_ratios, self._features(patches, chunk_size, memory))))
 
-    def features(self, patches: PatchesLike, chunk_size: int | None = None) -> Tensor:
+    def features(
+        self, patches: PatchesLike, chunk_size: int | None = None, memory: Memory | None = None
+    ) -> Tensor:
         """(N, M) float64 correlations with the templates."""
-        patches, device = as_patches(patches), self.templates.device
-        require_size(patches, self.size, self.templates.shape[1])
-        if not len(patches):
-            return self.templates.new_zeros(0, len(self.templates), dtype=torch.float64)
-        if chunk_size is not None and chunk_size < 1:
-            raise InputError(f"chunk_size={chunk_size}: give 1 or more, or leave it out")
-        chunks = patches.stack().split(chunk_size or CHUNK_SIZE)
-        return torch.cat([correlations(chunk.to(device), self.templates) for chunk in chunks])
+        return torch.cat(list(self._features(patches, chunk_size, memory)))
 
     @torch.no_grad()
-    def match(self, patches: PatchesLike, chunk_size: int | None = None) -> Matches:
+    def match(
+        self, patches: PatchesLike, chunk_size: int | None = None, memory: Memory | None = None
+    ) -> Matches:
         """There is one component and one pose, so only ``log_ratio`` says anything."""
-        patches = as_patches(patches)
-        log_ratio = self(patches, chunk_size)
+        features = self._features(patches, chunk_size, memory)
+        parts = [(self._log_ratios(s), s[:, 0].clone()) for s in features]
+        log_ratio, first = map(torch.cat, zip(*parts, strict=True))
         zeros = torch.zeros_like(log_ratio, dtype=torch.float64)
         y, x = (zeros + (side - 1) / 2 for side in self.size)
-        first = self.features(patches, chunk_size)[:, 0]
         return Matches(zeros + 1, zeros, x, y, zeros.long(), first, log_ratio)
+
+    def _features(
+        self, patches: PatchesLike, chunk_size: int | None, memory: Memory | None
+    ) -> Iterator[Tensor]:
+        patches, device = as_patches(patches), self.templates.device
+        require_size(patches, self.size, self.templates.shape[1])
+        check_chunk_size(chunk_size)
+        if not len(patches):
+            yield self.templates.new_zeros(0, len(self.templates), dtype=torch.float64)
+            return
+        numbers = self.templates[0].numel() + N_KNOTS * len(self.templates)
+        fitting = max(1, (memory or Memory()).half(device) // (BYTES_PER_NUMBER * numbers))
+        for chunk in batches(patches.groups[0].pixels, min(chunk_size or CHUNK_SIZE, fitting)):
+            yield correlations(chunk.to(device), self.templates)
+
+    def _log_ratios(self, features: Tensor) -> Tensor:
+        ratios = self.feature_density(features) - self.background_density(features)
+        return ratios.to(torch.promote_types(self.templates.dtype, torch.float32))
 
     @torch.no_grad()
     def sample(self, n: int, seed: int = 0) -> Tensor:
@@ -91,17 +112,20 @@ class PrincipalTemplates(TemplateModel):
         where = resolve_device(device)
         if len(patches) < count + 2:
             raise _too_few(count)
-        pixels = patches.stack()[~patches.flat()].to(where)
+        patches = patches.select(~patches.flat())
+        if not len(patches):
+            raise _too_few(count)
         with full_precision(where), full_precision(torch.device("cpu")):
-            units = standardize(pixels.double()).flatten(1)
             # With the mean patch taken out, no template would hold what the patches share.
-            _, spread, directions = torch.linalg.svd(units, full_matrices=False)
+            rows, total = _condensed(patches, where)
+            _, spread, directions = torch.linalg.svd(rows, full_matrices=False)
             if (spread > 1e-6).sum() < count:
                 raise _too_few(count)
-            signs = torch.where(directions[:count] @ units.mean(0) < 0, -1, 1)
+            signs = torch.where(directions[:count] @ total < 0, -1, 1)
             sample = draw_for_fitting(background, (channels, *self.size), seeded(seed))
             self.templates.copy_((signs[:, None] * directions[:count]).view_as(self.templates))
-            self.feature_density.fit_(self.features(pixels))
+            every = np.arange(0, len(patches), -(-len(patches) // DENSITY_PATCHES))
+            self.feature_density.fit_(self.features(patches.take(every)))
             self.background_density.fit_(self.features(sample.patches))
         self.background = background.portable(sample)
 
@@ -112,6 +136,18 @@ class PrincipalTemplates(TemplateModel):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         return cls(**config)
+
+
+def _condensed(patches: Patches, device: torch.device) -> tuple[Tensor, Tensor]:
+    """A few rows with the standardized patches' second moment, and those patches' sum."""
+    parts: list[Tensor] = []
+    total = torch.zeros((), dtype=torch.float64, device=device)
+    for batch in patches.batches():
+        parts.append(standardize(batch.to(device).double()).flatten(1))
+        total = total + parts[-1].sum(0)
+        if sum(map(len, parts)) > 3 * len(total):
+            parts = [torch.linalg.qr(torch.cat(parts), mode="r").R]
+    return torch.cat(parts), total
 
 
 def _too_few(count: int) -> InputError:

@@ -6,14 +6,17 @@ patch's pose makes up for it. So the start compares neighbouring frames directly
 
 import itertools
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from mlgen.templates.correlation import correlate, cut_windows, pose_templates
+from mlgen.patches import Size
+from mlgen.templates.correlation import pose_templates
 from mlgen.templates.inference import Placements, cut_at, placements
-from mlgen.templates.layout import Chunk, Layout
+from mlgen.templates.kernels import Kernel
+from mlgen.templates.layout import Layout
 from mlgen.templates.poses import Poses
 from mlgen.templates.sphere import standardize
 
@@ -21,6 +24,7 @@ MAX_REFRAMINGS = 10
 # The squared correlation that a place at the patch's edge must win by, which centres templates on
 # what the patches show. A like penalty on warps would split the patches between tilted templates.
 CENTRING = 0.1
+AT_ONCE = 64  # templates that are warped together
 
 
 @dataclass(frozen=True)
@@ -36,63 +40,43 @@ class Registration:
     where: Placements
 
 
-def register(templates: Tensor, layout: Layout) -> Registration:
-    # Batches of the model's own size keep memory at what an E step takes.
-    batches = [
-        pose_templates(batch, layout).to(layout.dtype)
-        for batch in templates.split(layout.n_templates)
-    ]
-    results = []
-    for chunk in layout.chunks():
-        windows = cut_windows(chunk, layout)
-        covered = windows.counts / layout.overlap_counts[..., :1, None, None].to(layout.dtype)
-        penalty = (-CENTRING * _eccentricity(chunk, layout)).where(windows.allowed, -torch.inf)
-        found = [_best(correlate(posed, windows)[0], covered, penalty) for posed in batches]
-        results.append([torch.cat(values).T for values in zip(*found, strict=True)])
-    merit, correlation, *indices = map(layout.patches.in_order, zip(*results, strict=True))
-    warp, down, across = indices
+def register(templates: Tensor, kernel: Kernel) -> Registration:
+    layout, results = kernel.layout, []
+    for batch in templates.split(max(AT_ONCE, layout.n_templates)):
+        posed = pose_templates(batch, layout).to(layout.dtype)
+        results.append(kernel.best_poses(posed, partial(_penalties, layout)))
+    merit, correlation, warp, down, across = (
+        layout.patches.in_order([torch.cat(values, 1)]) for values in zip(*results, strict=True)
+    )
     return Registration(
         merit.double(), correlation.double(), placements(warp, down, across, layout)
     )
 
 
-def _best(correlations: Tensor, covered: Tensor, penalty: Tensor) -> tuple[Tensor, ...]:
-    """(M, n) merit, correlation, warp, place down and place across."""
-    merits = torch.addcmul(penalty, correlations.square(), covered).flatten(2, 3)
-    place = merits.amax(0).argmax(1)
-    at_place = place[None, :, None].expand(len(merits), -1, -1, -1)
-    merit, warp = merits.gather(2, at_place)[:, :, 0].max(0)
-    correlation = correlations.flatten(2, 3).gather(2, at_place)[:, :, 0].gather(0, warp[None])[0]
-    across = correlations.shape[3]
-    return merit, correlation, warp, place // across, place % across
-
-
-def _eccentricity(chunk: Chunk, layout: Layout) -> Tensor:
-    """(Y, X, n) squared distances from the patch's centre; 1 at the last place along an axis."""
+def _penalties(layout: Layout, size: Size) -> Tensor:
+    """(Y, X) by the squared distance from the patch's centre, which is 1 at the last place."""
     shifted = []
-    for axis, lengths, count in zip(
-        (layout.rows, layout.columns), chunk.sizes, chunk.anchors.shape[:2], strict=True
-    ):
-        slack = (lengths - axis.template).clamp(min=1) + 2 * axis.overhang
-        centres = lengths.new_tensor(axis.centres(count))[:, None]
-        shifted.append(((2 * centres - (lengths - 1)) / slack).square())
-    return shifted[0][:, None] + shifted[1]
+    for axis, length in zip((layout.rows, layout.columns), size, strict=True):
+        slack = max(length - axis.template, 1) + 2 * axis.overhang
+        shifted.append(((2 * axis.centres(axis.n_places(length)) - (length - 1)) / slack) ** 2)
+    return torch.as_tensor(-CENTRING * (shifted[0][:, None] + shifted[1]), dtype=layout.dtype)
 
 
-def reframe(templates: Tensor, layout: Layout) -> Tensor:
+def reframe(templates: Tensor, kernel: Kernel) -> Tensor:
     """Average each template's patches in nearby frames and keep the best, until none moves."""
+    layout = kernel.layout
     moves = _moves(layout.warps.poses).to(layout.device)
     if len(moves) == 1:
         return templates
     for _ in range(MAX_REFRAMINGS):
-        current = register(templates, layout)
+        current = register(templates, kernel)
         choice = current.merit.argmax(1, keepdim=True)
         members = one_hot(choice[:, 0], len(templates)).double()
         poses = Placements(*(value.gather(1, choice) for value in vars(current.where).values()))
         cuts = standardize(cut_at(layout.patches, _moved(poses, moves), layout.warps.size))
         frames = standardize(torch.einsum("nm,ngchw->mgchw", members * current.correlation, cuts))
 
-        merit = register(frames.flatten(0, 1), layout).merit.unflatten(1, frames.shape[:2])
+        merit = register(frames.flatten(0, 1), kernel).merit.unflatten(1, frames.shape[:2])
         best = torch.einsum("nm,nmg->mg", members, merit).argmax(1)
         has_members = (members.sum(0) > 0)[:, None, None, None]
         each = torch.arange(len(best), device=best.device)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from mlgen.templates.kernels import Kernel
 from mlgen.templates.layout import Layout
 from mlgen.templates.start import patch_start, random_start
 
@@ -47,7 +48,7 @@ EXACT_STAGE = Stage("exact_sigma", exact=True)
 class Schedule:
     """A start and its stages. The i.i.d. background needs only the first stage."""
 
-    start: Callable[[Layout, torch.Generator], Tensor]
+    start: Callable[[Layout, type[Kernel], torch.Generator], Tensor]
     stages: tuple[Stage, ...]
 
 

@@ -9,8 +9,9 @@ from torch import Tensor
 from mlgen.errors import InputError
 from mlgen.patches import PatchesLike, as_patches
 from mlgen.templates.backgrounds import Background, DrawnOnce
-from mlgen.templates.em import EM, FitOptions
+from mlgen.templates.em import EM
 from mlgen.templates.model import TemplateMixture
+from mlgen.templates.options import FitOptions
 from mlgen.templates.sampling import seeded
 
 MAX_TEMPLATES = 16
@@ -38,7 +39,8 @@ def choose_n_templates(
     A count replaces a smaller one only if it is better by two standard errors, over patches.
     """
     # Against a smooth background, further templates gain by their luck with sigma alone.
-    options = replace(options or FitOptions(), start=None, schedule="iid")
+    options = options or FitOptions()
+    options = replace(options, start=None, schedule="iid", batch_size=None, distributed=False)
     patches = as_patches(patches)
     patches.check_finite()
     if len(patches) and model.null is None:
@@ -55,7 +57,8 @@ def choose_n_templates(
             em = EM(trial, patches.select(used & ~held), shared, options)
             em.finish(calibrate=False)
             with torch.no_grad():
-                yield trial.to(em.layout.device)(patches.select(held), options.chunk_size).double()
+                trial.to(em.layout.device)
+                yield trial(patches.select(held), options.chunk_size, options.memory).double()
 
     best, scores = 1, {}
     for count in range(1, min(MAX_TEMPLATES, int((used & ~folds[0]).sum())) + 1):

@@ -7,6 +7,7 @@ from torch.nn.functional import one_hot
 from mlgen.patches import Patches
 from mlgen.templates.correlation import cut_windows
 from mlgen.templates.inference import Placements, cut_at, placements, unravel
+from mlgen.templates.kernels import Kernel
 from mlgen.templates.layout import Layout
 from mlgen.templates.registration import reframe, register
 from mlgen.templates.sphere import standardize
@@ -19,17 +20,18 @@ MIN_DONORS = 32
 CONSENSUS_ROUNDS = 3
 
 
-def random_start(layout: Layout, generator: torch.Generator) -> Tensor:
+def random_start(layout: Layout, kind: type[Kernel], generator: torch.Generator) -> Tensor:
     shape = (layout.n_templates, layout.channels, *layout.warps.size)
     return standardize(torch.randn(shape, generator=generator)).to(layout.device)
 
 
-def patch_start(layout: Layout, generator: torch.Generator) -> Tensor:
+def patch_start(layout: Layout, kind: type[Kernel], generator: torch.Generator) -> Tensor:
     """Greedy k-means++ over cuts of the patches; with poses, each seed is then reframed."""
     count = layout.n_templates
     in_sample = _choose(layout.patches, max(MIN_SAMPLE, SAMPLE_PER_TEMPLATE * count), generator)
-    sample = layout.of(layout.patches.select(in_sample))
-    is_donor = _choose(sample.patches, max(MIN_DONORS, DONORS_PER_TEMPLATE * count), generator)
+    sample = kind(layout.of(layout.patches.select(in_sample)))
+    donors = max(MIN_DONORS, DONORS_PER_TEMPLATE * count)
+    is_donor = _choose(sample.layout.patches, donors, generator)
     candidates = _candidates(sample, is_donor)
     owners = is_donor.nonzero()[:, 0].repeat_interleave(candidates.shape[1])
     candidates = candidates.flatten(0, 1)
@@ -65,14 +67,15 @@ def _choose(patches: Patches, count: int, generator: torch.Generator) -> Tensor:
     return torch.randperm(len(patches), generator=generator) < count
 
 
-def _candidates(sample: Layout, is_donor: Tensor) -> Tensor:
+def _candidates(kernel: Kernel, is_donor: Tensor) -> Tensor:
     """(donors, kinds, C, h, w) cuts: guesses at where the thing is in each donor."""
+    sample = kernel.layout
     poses, size = sample.warps.poses, sample.warps.size
     cuts = [standardize(cut_at(sample.patches, _centres(sample), size))]
     if poses.shifts or len(poses.warps) > 1:
         # Patches of one kind of thing align to their own mean, which gives seeds a common frame.
         for _ in range(CONSENSUS_ROUNDS):
-            where = register(cuts[0].mean(0), sample).where
+            where = register(cuts[0].mean(0), kernel).where
             cuts[0] = standardize(cut_at(sample.patches, where, size))
         cuts.append(standardize(cut_at(sample.patches, _most_contrast(sample), size)))
     return torch.cat(cuts, 1)[is_donor.to(sample.device)]

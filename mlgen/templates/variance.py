@@ -8,6 +8,7 @@ other parameters.
 import math
 from dataclasses import dataclass
 from statistics import NormalDist
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,6 +35,40 @@ def _floor(component: Tensor) -> Tensor:
     return (component[2] + FLOOR_DEVIATIONS * component[3]).exp()
 
 
+class Constants(NamedTuple):
+    """Above the floor, a window of variance v has the log ratio
+
+    ``offset + log v + ((log v - log_mean) * log_precision) ** 2 / 2 - rate * v``.
+    """
+
+    log_weight: Tensor
+    log_rest: Tensor  # of the templates' weight
+    rate: Tensor
+    log_mean: Tensor
+    log_precision: Tensor
+    offset: Tensor
+    log_floor: Tensor
+    floor_term: Tensor  # the log ratio of any window below the floor
+    floor_variance: Tensor  # and its expected variance
+
+    @classmethod
+    def of(cls, component: Tensor) -> "Constants":
+        weight, rate, log_mean, log_deviation = component = component.double()
+        floor = _floor(component)
+        below = -torch.expm1(-rate * floor)
+        return cls(
+            log_weight=weight.log(),
+            log_rest=torch.log1p(-weight),
+            rate=rate,
+            log_mean=log_mean,
+            log_precision=1 / log_deviation,
+            offset=(rate * log_deviation * math.sqrt(2 * math.pi)).log(),
+            log_floor=floor.log(),
+            floor_term=(below / FLOOR_SHARE).log(),
+            floor_variance=1 / rate - floor * (1 - below) / below,
+        )
+
+
 @dataclass(frozen=True)
 class NullTerms:
     """(n,) each."""
@@ -43,24 +78,26 @@ class NullTerms:
     variance: Tensor  # its windows' variance, averaged over their posterior
 
 
-def add_component(component: Tensor, mixture: Tensor, windows: Windows, chunk: Chunk) -> NullTerms:
-    """Join the component to the templates' (n,) log ratios. Its poses are equally likely."""
-    weight, rate, log_mean, log_deviation = component.to(mixture.dtype)
-    floor = _floor(component).to(mixture.dtype)
+def window_variances(windows: Windows, chunk: Chunk) -> Tensor:
+    """(poses, n) in the patches' own units; -1 where a warp may not sit."""
     flat = windows.inverse_norms == 0
     energy = windows.inverse_norms.masked_fill(flat, 1).pow(-2).masked_fill(flat, 0)
-    variance = (energy / windows.counts * chunk.gains**2).clamp(min=floor).flatten(0, 3)
-    normal = (variance.log() - log_mean) / log_deviation
-    log_background = -0.5 * normal**2 - (variance * log_deviation * math.sqrt(2 * math.pi)).log()
-    allowed = windows.allowed.flatten(0, 3)
-    above, below = variance > floor, -torch.expm1(-rate * floor)
-    terms = (rate.log() - rate * variance - log_background).where(
-        above, (below / FLOOR_SHARE).log()
+    return (energy / windows.counts * chunk.gains**2).where(windows.allowed, -1).flatten(0, 3)
+
+
+def add_component(component: Tensor, mixture: Tensor, variances: Tensor) -> NullTerms:
+    """Join the component to the templates' (n,) log ratios. Its poses are equally likely."""
+    null = Constants(*(value.to(mixture.dtype) for value in Constants.of(component)))
+    floor, allowed = null.log_floor.exp(), variances >= 0
+    variance = variances.clamp(min=floor)
+    logs, above = variance.log(), variance > floor
+    normal = (logs - null.log_mean) * null.log_precision
+    terms = (null.offset + logs + 0.5 * normal**2 - null.rate * variance).where(
+        above, null.floor_term
     )
-    terms = terms.where(allowed, -torch.inf)
-    variance = variance.where(above, 1 / rate - floor * (1 - below) / below)  # its expectation
-    own = weight.log() + terms.logsumexp(0) - allowed.sum(0).log()
-    total = torch.logaddexp(own, mixture + torch.log1p(-weight))
+    terms, variance = terms.where(allowed, -torch.inf), variance.where(above, null.floor_variance)
+    own = null.log_weight + terms.logsumexp(0) - allowed.sum(0).log()
+    total = torch.logaddexp(own, mixture + null.log_rest)
     return NullTerms(total, (own - total).exp(), (terms.softmax(0) * variance).sum(0))
 
 
@@ -75,8 +112,8 @@ def step_component(component: Tensor, count: Tensor, variance: Tensor, others: T
 
 def check_grey_levels(patches: Patches) -> None:
     """Unlike a correlation, a variance depends on the pixels' units."""
-    peak = max(float(group.pixels.detach().max()) for group in patches.groups)
-    if peak > 256 or (peak <= 1 and any(g.pixels.double().frac().any() for g in patches.groups)):
+    peak = max(float(batch.detach().max()) for batch in patches.batches())
+    if peak > 256 or (peak <= 1 and any(b.double().frac().any() for b in patches.batches())):
         raise InputError(
             f"the brightest pixel is {peak:g}, but a model with a variance component takes grey "
             "levels from 0 to 255; rescale the patches, or save them in 8 bits"

@@ -15,6 +15,7 @@ from mlgen.templates.sphere import IMAGE, inverse_norm
 
 MAX_TEMPLATE_PIXELS = 256 * 256
 MAX_WARPED_PIXELS = 2**24
+FLAT_WARP_ENERGY = 1e-20
 
 
 def affine_grid(size: Size, scales: Tensor, rotations: Tensor) -> Tensor:
@@ -32,7 +33,10 @@ def affine_grid(size: Size, scales: Tensor, rotations: Tensor) -> Tensor:
 
 def sample(images: Tensor, points: Tensor) -> Tensor:
     """Read (B, C, H, W) images bilinearly at (B, h, w, 2) pixel positions; edges are repeated."""
-    grid = geometry.normalize_pixel_coordinates(points, *images.shape[-2:])
+    return _sample_grid(images, geometry.normalize_pixel_coordinates(points, *images.shape[-2:]))
+
+
+def _sample_grid(images: Tensor, grid: Tensor) -> Tensor:
     return grid_sample(images, grid.to(images.dtype), padding_mode="border", align_corners=True)
 
 
@@ -46,7 +50,7 @@ class Warps:
     size: Size
     poses: Poses
     boxes: list[Size]  # of each support, centred on the canvas
-    sources: Tensor  # (V, canvas height, canvas width, 2): positions in the template
+    grid: Tensor  # (V, canvas height, canvas width, 2): positions in the template, from -1 to 1
     support: Tensor  # (V, canvas height, canvas width), float64
 
     @classmethod
@@ -70,26 +74,49 @@ class Warps:
         top, left = (canvas[0] - max(heights)) // 2, (canvas[1] - max(widths)) // 2
         tight = (slice(None), slice(top, canvas[0] - top), slice(left, canvas[1] - left))
         boxes = list(zip(heights, widths, strict=True))
-        return cls(size, poses, boxes, (offsets + half - 0.5)[tight], support[tight].double())
+        grid = geometry.normalize_pixel_coordinates((offsets + half - 0.5)[tight], *size)
+        return cls(size, poses, boxes, grid, support[tight].double())
 
     @property
     def canvas(self) -> Size:
         return self.support.shape[1], self.support.shape[2]
 
+    @property
+    def is_identity(self) -> bool:
+        return self.poses.warps == [(1, 0)]
+
     def to(self, device: torch.device) -> "Warps":
-        return replace(self, sources=self.sources.to(device), support=self.support.to(device))
+        return replace(self, grid=self.grid.to(device), support=self.support.to(device))
 
     def __call__(self, templates: Tensor) -> Tensor:
         """Warp (M, C, h, w) templates to (V, M, C, *canvas), in float64.
 
         Each result is standardized over its support and is zero elsewhere.
         """
-        planes = templates.double().flatten(0, 1).expand(len(self.boxes), -1, -1, -1)
+        centred = self.centred(templates)
+        return centred * inverse_norm(centred.square().sum(IMAGE, keepdim=True), FLAT_WARP_ENERGY)
+
+    def centred(self, templates: Tensor) -> Tensor:
+        """The warps before they are given unit norm, which are linear in the templates."""
+        if self.is_identity:
+            return self._centre(templates.double()[None])
+        return self._centre(self._resample(templates.double()))
+
+    def transposed(self, canvases: Tensor) -> Tensor:
+        """Carry a gradient in the ``centred`` warps back to the templates."""
+        if self.is_identity:
+            return self._centre(canvases)[0]
+        templates = canvases.new_zeros(*canvases.shape[1:3], *self.size)
+        return torch.func.vjp(self._resample, templates)[1](self._centre(canvases))[0]
+
+    def _resample(self, templates: Tensor) -> Tensor:
+        planes = templates.flatten(0, 1).expand(len(self.boxes), -1, -1, -1)
+        return _sample_grid(planes, self.grid).unflatten(1, templates.shape[:2])
+
+    def _centre(self, canvases: Tensor) -> Tensor:
         support = self.support[:, None, None]
-        warped = sample(planes, self.sources).unflatten(1, templates.shape[:2]) * support
-        count = support.sum(IMAGE, keepdim=True) * templates.shape[1]
-        centred = warped - support * (warped.sum(IMAGE, keepdim=True) / count)
-        return centred * inverse_norm(centred.square().sum(IMAGE, keepdim=True), 1e-20)
+        canvases, count = canvases * support, support.sum(IMAGE, keepdim=True) * canvases.shape[2]
+        return canvases.addcmul_(support, canvases.sum(IMAGE, keepdim=True) / count, value=-1)
 
 
 def _enclosing_canvas(size: Size, poses: Poses) -> Size:

@@ -15,9 +15,10 @@ from mlgen.experiments.roc_curves import FALSE_ALARMS
 from mlgen.patches import Size, resize
 from mlgen.templates.backgrounds import Background, Clutter, DrawnOnce, Natural
 from mlgen.templates.detector import Detector
-from mlgen.templates.em import EM, FitOptions
+from mlgen.templates.em import EM
 from mlgen.templates.gradients import OrientedGradients
 from mlgen.templates.model import TemplateMixture
+from mlgen.templates.options import FitOptions
 from mlgen.templates.photographs import Photographs
 from mlgen.templates.sampling import seeded
 

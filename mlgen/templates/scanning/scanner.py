@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mlgen.devices import full_precision
 from mlgen.errors import InputError
-from mlgen.patches import as_tensor
+from mlgen.storage import as_tensor
 from mlgen.templates.density import background_log_density, feature_log_density
 from mlgen.templates.front_ends import FrontEnd
 from mlgen.templates.parameters import Parameters

@@ -1,0 +1,60 @@
+"""Running as one of the processes that ``torchrun`` starts."""
+
+import io
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from datetime import timedelta
+
+import torch
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from torch import distributed
+
+from mlgen.devices import resolve_device
+from mlgen.errors import InputError
+from mlgen.ranks import Ranks
+
+# The others wait this long for what the leader does alone, such as ``model.n_templates=auto``.
+PATIENCE = timedelta(hours=2)
+
+
+def launched() -> Ranks:
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return Ranks()
+    return Ranks(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+
+
+@contextmanager
+def aside_if_following(command: str, arguments: list[str]) -> Iterator[list[str]]:
+    """Hydra makes a folder for each process. Keep a follower's, and its prints, out of the way."""
+    if command != "train" or launched().leads:
+        yield arguments
+        return
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
+        yield [*arguments, f"hydra.run.dir={folder}", f"hydra.sweep.dir={folder}"]
+
+
+@contextmanager
+def process_group(device_name: str) -> Iterator[Ranks]:
+    """Join the other processes, if there are any. On GPUs, each takes its own."""
+    ranks = launched()
+    if ranks.count == 1:
+        yield ranks
+        return
+    if HydraConfig.get().mode == RunMode.MULTIRUN:
+        raise InputError("torchrun shares one run between processes; start a sweep without it")
+    device, local = resolve_device(device_name), int(os.environ["LOCAL_RANK"])
+    if device.type == "cuda":
+        if device.index is not None or local >= torch.cuda.device_count():
+            raise InputError(
+                f"under torchrun each process takes one of the {torch.cuda.device_count()} GPUs; "
+                "use device=cuda with --nproc-per-node=gpu, or device=cpu"
+            )
+        torch.cuda.set_device(local)
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    distributed.init_process_group(backend, timeout=PATIENCE)
+    yield ranks
+    # Not after an error: NCCL would wait here for processes that are gone.
+    distributed.destroy_process_group()

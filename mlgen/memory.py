@@ -1,0 +1,35 @@
+"""How much memory the work on patches may take."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from mlgen.errors import InputError
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Megabytes for chunks of patches, on each kind of device.
+
+    Half is for the chunks that are being worked on. Training keeps its prepared chunks between
+    iterations if they all fit in the other half, and otherwise streams them. The budget is fixed,
+    not a share of what is free, so that a run gives the same model on a busy machine.
+    """
+
+    cpu: float = 256
+    cuda: float = 8192
+
+    def __post_init__(self) -> None:
+        for kind, megabytes in vars(self).items():
+            if not 1 <= megabytes < math.inf:
+                raise InputError(f"memory.{kind}={megabytes}: give megabytes, 1 or more")
+
+    def half(self, device: torch.device) -> int:
+        """In bytes."""
+        return int((self.cpu if device.type == "cpu" else self.cuda) * 2**19)
+
+
+def check_chunk_size(chunk_size: int | None) -> None:
+    if chunk_size is not None and chunk_size < 1:
+        raise InputError(f"chunk_size={chunk_size}: give 1 or more, or leave it out")

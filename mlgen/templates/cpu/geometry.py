@@ -1,0 +1,87 @@
+"""The windows of one size of patch, as flat lists: no padding, and no place that is not allowed.
+
+Here a *window* is one warp at one place. A *frame* is a patch with the overhang's border of zeros.
+Pixel ``n`` of window ``w`` lies at ``starts[w] + offsets[n]`` in the flattened frame.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mlgen.patches import Size
+from mlgen.templates.cpu.vectors import LANES, TILE
+from mlgen.templates.layout import Layout
+
+
+class Geometry(NamedTuple):
+    """Warp ``v`` owns the entries from ``bounds[v]`` to ``bounds[v + 1]`` of each kind of list."""
+
+    inside: np.ndarray  # (frame + LANES,) 1 in the patch, 0 elsewhere
+    window_bounds: np.ndarray
+    starts: np.ndarray
+    anchors: np.ndarray  # the patch's pixel that is nearest the window's centre
+    overlaps: np.ndarray  # v * J + j
+    counts: np.ndarray  # pixels in the overlap
+    log_priors: np.ndarray  # -log(count) / 2 - log(the warp's number of places)
+    pixel_bounds: np.ndarray
+    offsets: np.ndarray  # each warp's last comes TILE times more, so that a tile stays in the frame
+    run_bounds: np.ndarray
+    run_offsets: np.ndarray  # the same pixels, as runs that each fit one vector
+    run_lengths: np.ndarray
+
+
+class Support(NamedTuple):
+    """The pixels of every warp's support, in the order of the lists above."""
+
+    pixels: tuple[np.ndarray, ...]  # warp, channel, row and column
+    run_starts: np.ndarray
+    run_slots: np.ndarray  # for each pixel, its run * LANES + its lane
+
+
+def support_of(layout: Layout) -> Support:
+    warp, *_ = pixels = layout.support_pixels()
+    # Patches of a single size let a run go on into the next row, where the two adjoin.
+    wide = (layout.rows.canvas + 1, layout.columns.canvas + 1)
+    offsets = _offsets(pixels, layout, wide if layout.rows.shifts else layout.patches.smallest)
+    breaks = (np.diff(offsets, prepend=-2) != 1) | (np.diff(warp, prepend=-1) != 0)
+    numbers = np.arange(len(offsets))
+    lanes = (numbers - np.maximum.accumulate(numbers * breaks)) % LANES
+    return Support(pixels, np.flatnonzero(lanes == 0), (np.cumsum(lanes == 0) - 1) * LANES + lanes)
+
+
+def _offsets(pixels: tuple[np.ndarray, ...], layout: Layout, size: Size) -> np.ndarray:
+    (_, channel, row, column), border = pixels, 2 * layout.rows.overhang
+    return (channel * (size[0] + border) + row) * (size[1] + border) + column
+
+
+def geometry_of(layout: Layout, support: Support, size: Size) -> Geometry:
+    border, every_warp = layout.rows.overhang, np.arange(len(layout.warps.boxes) + 1)
+    height, stride = size[0] + 2 * border, size[1] + 2 * border
+    inside = np.zeros((layout.channels, height, stride), np.float32)
+    inside[:, border : border + size[0], border : border + size[1]] = 1
+
+    def position(y: np.ndarray, x: np.ndarray) -> np.ndarray:
+        return ((y + border) * stride + x + border).astype(np.int32)
+
+    warp, down, across, overlap = layout.windows(size)
+    counts = layout.overlap_counts.numpy()[warp, 0, overlap]
+    owner, runs = support.pixels[0], support.run_starts
+    offsets = _offsets(support.pixels, layout, size)
+    pixel_bounds = np.searchsorted(owner, every_warp)
+    ends = pixel_bounds[1:].repeat(TILE)
+    return Geometry(
+        inside=np.append(inside, np.zeros(LANES, np.float32)),
+        window_bounds=np.searchsorted(warp, every_warp),
+        starts=position(layout.rows.first + down, layout.columns.first + across),
+        anchors=position(
+            layout.rows.nearest(down, size[0]), layout.columns.nearest(across, size[1])
+        ),
+        overlaps=(warp * layout.overlap_counts.shape[2] + overlap).astype(np.int32),
+        counts=counts.astype(np.float32),
+        log_priors=(-0.5 * np.log(counts) - np.log(np.bincount(warp)[warp])).astype(np.float32),
+        pixel_bounds=pixel_bounds,
+        offsets=np.insert(offsets, ends, offsets[ends - 1]).astype(np.int32),
+        run_bounds=np.searchsorted(owner[runs], every_warp),
+        run_offsets=offsets[runs].astype(np.int32),
+        run_lengths=np.diff(runs, append=len(offsets)).astype(np.int32),
+    )

@@ -1,0 +1,189 @@
+"""The two products, straight from the frames. A vector's lanes are a *block* of templates."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from mlgen.templates.correlation import PosedTemplates
+from mlgen.templates.cpu.vectors import (
+    LANES,
+    TILE,
+    compiled,
+    load,
+    narrow_tile_of_sums,
+    single,
+    store,
+    tile_of_sums,
+)
+
+
+class Filters(NamedTuple):
+    """Warped templates; each array is by ``in_blocks``."""
+
+    blocks: int
+    n_templates: int
+    pixels: np.ndarray  # rows are the supports' pixels
+    means: np.ndarray  # rows are v * J + j
+    inverse_norms: np.ndarray
+
+
+def filters_of(posed: PosedTemplates, support: tuple[np.ndarray, ...]) -> Filters:
+    pixels = posed.canvases.detach().movedim(1, -1).numpy()[support]
+    return Filters(
+        -(-pixels.shape[1] // LANES),
+        pixels.shape[1],
+        in_blocks(pixels),
+        in_blocks(posed.means.mT),
+        in_blocks(posed.inverse_norms.mT),
+    )
+
+
+def in_blocks(values: Tensor | np.ndarray, padding: float = 0) -> np.ndarray:
+    """Turn (..., M) values into flattened (blocks, rows, LANES) ones."""
+    rows = np.asarray(values).reshape(-1, values.shape[-1])
+    blocks = aligned(len(rows) * -(-rows.shape[1] // LANES), np.float32)
+    for block, own in enumerate(blocks.reshape(-1, len(rows), LANES)):
+        part = rows[:, block * LANES : (block + 1) * LANES]
+        own[:, : part.shape[1]], own[:, part.shape[1] :] = part, padding
+    return blocks
+
+
+def from_blocks(blocks: np.ndarray, count: int) -> np.ndarray:
+    """(rows, M)"""
+    lanes = blocks.reshape(-(-count // LANES), -1, LANES).swapaxes(0, 1)
+    return lanes.reshape(len(lanes), -1)[:, :count]
+
+
+def aligned(vectors: int, dtype: type = np.float64) -> np.ndarray:
+    """Zeros, of which no vector straddles more cache lines than it must."""
+    spare: np.ndarray = np.zeros((vectors + 1) * LANES, dtype)
+    return spare[-spare.ctypes.data % 64 // spare.itemsize :][: vectors * LANES]
+
+
+@compiled
+def is_narrow(filters: Any, block: int) -> bool:
+    """Whether the block's templates fill at most half of the lanes."""
+    return filters.n_templates - block * LANES <= LANES // 2
+
+
+@compiled
+def first_product(
+    geometry: Any,
+    packed: Any,
+    first: int,
+    count: int,
+    warp: int,
+    filters: Any,
+    block: int,
+    starts: Any,
+    out: Any,
+    at: int,
+) -> None:
+    """Write a vector for each of a warp's windows in ``count`` patches, from vector ``at`` on.
+
+    Up to ``TILE`` more are overwritten. ``starts`` is scratch space.
+    """
+    low, high = geometry.window_bounds[warp], geometry.window_bounds[warp + 1]
+    pixel, length, row = _pixels_of(geometry, warp, block)
+    narrow = is_narrow(filters, block)
+    frame, listed = len(geometry.inside) - LANES, 0
+    for patch in range(first, first + count):
+        for window in range(low, high):
+            starts[np.uintp(listed)] = patch * frame + geometry.starts[np.uintp(window)]
+            listed += 1
+    for spare in range(listed, listed + TILE):
+        starts[spare] = starts[0]
+    for done in range(0, listed, TILE):
+        operands = (
+            packed.frames,
+            starts,
+            done,
+            geometry.offsets,
+            pixel,
+            length,
+            filters.pixels,
+            row,
+        )
+        sums = narrow_tile_of_sums(*operands) if narrow else tile_of_sums(*operands)
+        for t in range(TILE):
+            store(out, (at + done + t) * LANES, sums[t])
+
+    for patch in range(first, first + count):
+        for window in range(low, high if packed.faint[patch] else low):
+            if packed.anchors[patch * len(geometry.starts) + window] != 0:
+                product = single(0)
+                for n in range(length):
+                    value = _anchored(geometry, packed, patch, window, pixel + n)
+                    product += value * load(filters.pixels, row + n * LANES)
+                store(out, (at + (patch - first) * (high - low) + window - low) * LANES, product)
+
+
+@compiled
+def correlation(product: Any, packed: Any, index: int, filters: Any, overlap: int) -> Any:
+    """Of the window at ``index``, and the factor that turned the inner product into it."""
+    factor = load(filters.inverse_norms, overlap) * packed.inverse_norms[np.uintp(index)]
+    return (product - load(filters.means, overlap) * packed.sums[np.uintp(index)]) * factor, factor
+
+
+@compiled
+def second_product(
+    geometry: Any,
+    packed: Any,
+    warp: int,
+    block: int,
+    narrow: bool,
+    starts: Any,
+    weights: Any,
+    count: int,
+    pull: Any,
+) -> None:
+    """Add to ``pull`` the ``count`` windows at ``starts``, each times its vector of weights."""
+    pixel, length, row = _pixels_of(geometry, warp, block)
+    for done in range(0, length, TILE):
+        operands = (packed.frames, geometry.offsets, pixel + done, starts, 0, count, weights, 0)
+        sums = narrow_tile_of_sums(*operands) if narrow else tile_of_sums(*operands)
+        for t in range(TILE):
+            if done + t < length:
+                at = row + (done + t) * LANES
+                store(pull, at, load(pull, at) + sums[t])
+
+
+@compiled
+def add_window(
+    geometry: Any,
+    packed: Any,
+    patch: int,
+    window: int,
+    warp: int,
+    template: int,
+    weight: float,
+    runs: Any,
+) -> None:
+    """The second product for one window and one template, with pixels in the lanes.
+
+    ``runs`` is (M, runs, LANES). What lands past the end of a run is never read.
+    """
+    start, origin = geometry.starts[window], patch * (len(geometry.inside) - LANES)
+    anchor = packed.anchors[patch * len(geometry.starts) + window]
+    for run in range(geometry.run_bounds[warp], geometry.run_bounds[warp + 1]):
+        pixel = start + geometry.run_offsets[np.uintp(run)]
+        values = load(packed.frames, origin + pixel)
+        if anchor != 0:
+            values = values - anchor * load(geometry.inside, pixel)
+        at = (template * geometry.run_bounds[-1] + run) * LANES
+        store(runs, at, load(runs, at) + weight * values)
+
+
+@compiled
+def _pixels_of(geometry: Any, warp: int, block: int) -> tuple[int, int, int]:
+    """Where a warp's offsets begin, how many there are, and where its filters begin."""
+    low, high = geometry.pixel_bounds[warp], geometry.pixel_bounds[warp + 1]
+    return low + warp * TILE, high - low, (block * geometry.pixel_bounds[-1] + low) * LANES
+
+
+@compiled
+def _anchored(geometry: Any, packed: Any, patch: int, window: int, pixel: int) -> Any:
+    at = geometry.starts[window] + geometry.offsets[pixel]
+    anchor = packed.anchors[patch * len(geometry.starts) + window]
+    return packed.frames[patch * (len(geometry.inside) - LANES) + at] - anchor * geometry.inside[at]

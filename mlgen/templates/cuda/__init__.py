@@ -1,0 +1,1 @@
+"""The fused E step for NVIDIA GPUs, in Triton."""
