@@ -196,11 +196,11 @@ def test_matching_and_repair_run_off_the_cpu_without_waiting(library, letters):
 def test_the_parsing_benchmark_runs(library, tmp_path, monkeypatch):
     scripts = Path(__file__).parents[1] / "scripts"
     mlgen.save(library, tmp_path / "library.pt")
-    options = [tmp_path, "--alphabets", 1, "--json", tmp_path / "times.json"]
+    options = ["parsing", "--library", tmp_path, "--patches", 52, "--json", tmp_path / "times.json"]
     monkeypatch.syspath_prepend(scripts)
     monkeypatch.setattr("sys.argv", ["benchmark", *map(str, options)])
-    runpy.run_path(str(scripts / "benchmark_parsing.py"), run_name="__main__")
-    assert json.loads((tmp_path / "times.json").read_text())["images"] == 260
+    runpy.run_path(str(scripts / "benchmark.py"), run_name="__main__")
+    assert json.loads((tmp_path / "times.json").read_text())["parsing"][0]["seconds"]["parses"] > 0
 
 
 def test_the_caller_s_autocast_does_not_reach_a_parse(library, letters):

@@ -16,7 +16,7 @@ LAYERS = [
     {"__init__", "backgrounds"},
     {"data", "checkpoints", "detected"},
     {"templates", "compositions"},
-    {"devices", "errors", "files", "patches"},
+    {"devices", "errors", "files", "memory", "patches", "ranks", "storage"},
 ]
 
 
@@ -39,7 +39,7 @@ def test_imports_point_one_way():
 
 
 def test_importing_mlgen_is_light():
-    heavy = {"hydra", "tensorboard", "matplotlib", "sklearn"}
+    heavy = {"hydra", "tensorboard", "matplotlib", "sklearn", "numba", "triton"}
     code = f"import sys, mlgen; sys.exit(sorted({heavy} & set(sys.modules)) or 0)"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
 
@@ -63,7 +63,10 @@ def test_the_wheel_trains_outside_the_checkout(tmp_path):
 
 def test_the_benchmark_runs(tmp_path):
     pytest.importorskip("cv2")
-    options = ["--patches", "16", "--repeats", "1", "--json", tmp_path / "times.json"]
-    subprocess.run([sys.executable, ROOT / "scripts" / "benchmark.py", *options], check=True)
-    times = json.loads((tmp_path / "times.json").read_text())["seconds"]
-    assert {"iteration", "products", "opencv"} < set(times)
+    options = ["--patches", "64", "--repeats", "1", "--json", tmp_path / "times.json"]
+    command = [sys.executable, ROOT / "scripts" / "benchmark.py", "eyes", "noses", *options]
+    printed = subprocess.check_output(command, text=True)
+    report = json.loads((tmp_path / "times.json").read_text())
+    assert printed.startswith(report["hardware"])
+    assert {"unpadded products", "torch path", "scikit-learn"} < set(report["eyes"][0]["ratios"])
+    assert "OpenCV" in report["noses"][0]["ratios"]

@@ -1,0 +1,83 @@
+"""One EM iteration, beside its bare products, the torch path and the peers."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+import mlgen
+from benchmarks import peers
+from benchmarks.products import padded_products, unpadded_products
+from benchmarks.timing import Job, Result, Settings, in_turns, seconds
+from benchmarks.workloads import LARGE_ON_A_GPU, WORKLOADS, Workload
+from mlgen.backgrounds import GRF, IID, Background, Clutter, Natural
+from mlgen.patches import Patches
+
+# The paper's second stage is the hardest case: its posterior is flat, and its templates move.
+CASES: list[tuple[Background, str]] = [
+    (IID(), "distinct"),
+    (Natural(), "distinct"),
+    (GRF(), "paper"),
+    (Natural(), "paper"),
+    (Clutter(), "paper"),
+]
+WARM_UP = 3
+
+
+def measure(name: str, settings: Settings) -> Iterator[Result]:
+    workload, device = WORKLOADS[name], settings.device
+    count = LARGE_ON_A_GPU if name == "large" and device.type == "cuda" else workload.count
+    workload = replace(workload, count=settings.patches or count)
+    patches = workload.patches()
+    options = mlgen.FitOptions(max_iter=WARM_UP, tol=0, device=device)
+    first = mlgen.EM(workload.model(), patches, IID(), options)
+    first.finish()
+    model, layout = first.model, first.layout
+
+    for background, schedule in CASES if name in ("noses", "natural") else CASES[:1]:
+        case = (workload, patches, model.templates.detach(), background, schedule, settings)
+        jobs = {
+            "iteration": _iteration(*case, "fused"),
+            "unpadded products": unpadded_products(layout),
+        }
+        if plain := isinstance(background, IID):
+            jobs |= {
+                "padded products": padded_products(layout),
+                "torch path": _iteration(*case, "torch"),
+            }
+        if name == "eyes":
+            jobs |= peers.spherical_mixtures(patches, workload.n_templates, settings)
+        repeats = min(settings.repeats, 3) if name == "large" else settings.repeats
+        times = in_turns(jobs, replace(settings, repeats=repeats))
+        if plain and name in ("noses", "natural") and peers.installed("cv2"):
+            times["OpenCV"] = seconds(peers.opencv_loop(model, patches), torch.device("cpu"))
+        under = background.name + ("" if plain else f", schedule {schedule}")
+        yield Result(f"{name}: {workload}; background {under}", times)
+
+
+def _iteration(
+    workload: Workload,
+    patches: Patches,
+    start: Tensor,
+    background: Background,
+    schedule: str,
+    settings: Settings,
+    kernel: str,
+) -> Job:
+    """Each call runs the next iteration of the first stage that uses the background."""
+    variance = workload.variance and background.source is not None
+    options = mlgen.FitOptions(
+        max_iter=WARM_UP,
+        tol=0,
+        schedule=schedule,
+        device=settings.device,
+        start=start,
+        kernel=kernel,
+    )
+    em = mlgen.EM(workload.model(variance), patches, background, options)
+    steps = iter(em)
+    for _ in range(1 if isinstance(background, IID) else WARM_UP + 1):
+        next(steps)
+    em.options = replace(options, max_iter=2**30)
+    return lambda: next(steps)

@@ -1,0 +1,56 @@
+"""The floor of an iteration: its two matrix products, with nothing else."""
+
+import math
+
+import torch
+
+from benchmarks.timing import Job, seconds
+from mlgen.devices import full_precision
+from mlgen.templates.layout import Layout
+
+BLOCKS = {"cpu": (256, 1024, 4096, 16384), "cuda": (2**14, 2**17, 2**20)}
+
+
+def padded_products(layout: Layout) -> Job:
+    """As the torch path multiplies: every warp on one canvas, at every place of the smallest."""
+    windows = sum(math.prod(layout.n_places(g.size)) * len(g) for g in layout.patches.groups)
+    return _products(layout, windows, math.prod(layout.warps.canvas))
+
+
+def unpadded_products(layout: Layout) -> Job:
+    """The arithmetic of each warp's own pixels at its own places, in matrices of the best shape."""
+    supports, work = layout.warps.support.sum((1, 2)).cpu().numpy(), 0
+    for group in layout.patches.groups:
+        work += len(group) * int(supports @ layout.places_by_warp(group.size))
+    pixels = math.prod(layout.warps.size)
+    return _products(layout, work // (pixels * len(supports)), pixels)
+
+
+def _products(layout: Layout, n_windows: int, length: int) -> Job:
+    """Filters by windows, then weights by windows, in the blocks and order that are fastest."""
+    device, n_filters = layout.device, layout.n_templates * len(layout.warps.boxes)
+
+    def matrix(rows: int, columns: int, transposed: bool) -> torch.Tensor:
+        if transposed:
+            return torch.randn(columns, rows, device=device).T
+        return torch.randn(rows, columns, device=device)
+
+    def in_blocks(block: int, transposed: bool, total: int) -> Job:
+        filters, pull = (matrix(n_filters, length, transposed) for _ in range(2))
+        windows, scores = matrix(length, block, transposed), matrix(n_filters, block, transposed)
+
+        def job() -> None:
+            with full_precision(device):
+                for done in range(0, total, block):
+                    part = windows[:, : total - done]
+                    weights = torch.mm(filters, part, out=scores if done + block <= total else None)
+                    pull.addmm_(weights, part.T)
+
+        return job
+
+    def trial(shape: tuple[int, bool]) -> float:
+        job = in_blocks(*shape, min(n_windows, 8 * BLOCKS[device.type][-1]))
+        return min(seconds(job, device) for _ in range(3))
+
+    shapes = {(min(b, n_windows), order) for b in BLOCKS[device.type] for order in (False, True)}
+    return in_blocks(*min(shapes, key=trial), n_windows)
