@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from benchmarks import iterations, parsing, scaling, scanning
+from benchmarks import batches, iterations, parsing, scaling, scanning
 from benchmarks.timing import Result, Settings, hardware
 from benchmarks.workloads import WORKLOADS
 
@@ -22,6 +22,7 @@ from mlgen.files import write_atomically
 BENCHMARKS: dict[str, Callable[[Settings], Iterator[Result]]] = {
     **{name: partial(iterations.measure, name) for name in WORKLOADS},
     "scaling": scaling.measure,
+    "batches": batches.measure,
     "scanning": scanning.measure,
     "parsing": parsing.measure,
 }

@@ -10,7 +10,7 @@ import mlgen
 from benchmarks import peers
 from benchmarks.products import padded_products, unpadded_products
 from benchmarks.timing import Job, Result, Settings, in_turns, seconds
-from benchmarks.workloads import LARGE_ON_A_GPU, WORKLOADS, Workload
+from benchmarks.workloads import Workload, sized
 from mlgen.backgrounds import GRF, IID, Background, Clutter, Natural
 from mlgen.patches import Patches
 
@@ -26,9 +26,7 @@ WARM_UP = 3
 
 
 def measure(name: str, settings: Settings) -> Iterator[Result]:
-    workload, device = WORKLOADS[name], settings.device
-    count = LARGE_ON_A_GPU if name == "large" and device.type == "cuda" else workload.count
-    workload = replace(workload, count=settings.patches or count)
+    workload, device = sized(name, settings), settings.device
     patches = workload.patches()
     options = mlgen.FitOptions(max_iter=WARM_UP, tol=0, device=device)
     first = mlgen.EM(workload.model(), patches, IID(), options)

@@ -1,11 +1,12 @@
 """The sizes of the EM workloads. Their patches are windows of the bundled photographs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 import mlgen
+from benchmarks.timing import Settings
 from mlgen.data.windows import random_windows
 from mlgen.patches import Patches, Size, format_size
 from mlgen.templates.photographs import bundled_photographs
@@ -55,3 +56,9 @@ WORKLOADS = {
     ),
 }
 LARGE_ON_A_GPU = 1_000_000
+
+
+def sized(name: str, settings: Settings) -> Workload:
+    workload, on_gpu = WORKLOADS[name], settings.device.type == "cuda"
+    count = LARGE_ON_A_GPU if name == "large" and on_gpu else workload.count
+    return replace(workload, count=settings.patches or count)

@@ -115,15 +115,17 @@ class CpuKernel:
         filters, count = filters_of(posed, self.support.pixels), posed.canvases.shape[1]
         whole = self.layout.overlap_counts.numpy()[:, 0, 0]
 
+        @lru_cache(KEPT_GEOMETRIES)
+        def windows_of(size: Size) -> tuple[np.ndarray, ...]:
+            warp, down, across, _ = self.layout.windows(size)
+            covered = (self.geometry(size).counts / whole[warp]).astype(np.float32)
+            return warp, down, across, covered, penalties(size).numpy()[down, across]
+
         def search(task: Task) -> tuple[np.ndarray, ...]:
-            size = task.piece.group.size
-            geometry, (warp, down, across, _) = self.geometry(size), self.layout.windows(size)
+            geometry = self.geometry(task.piece.group.size)
+            warp, down, across, covered, penalty = windows_of(task.piece.group.size)
             packed = task.packed or self._pack(task.piece, False)
-            covered = (geometry.counts / whole[warp]).astype(np.float32)
-            penalty, batch = (
-                penalties(size).numpy()[down, across],
-                _batch(geometry, 1, packed.patches),
-            )
+            batch = _batch(geometry, 1, packed.patches)
             room = batch * int(np.bincount(warp).max()) + TILE
             starts, products = np.empty(room, np.int32), aligned(room, np.float32)
             best = np.zeros((3, packed.patches, filters.blocks * LANES), np.float32)
