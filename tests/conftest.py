@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -15,6 +16,10 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection walks all that torch has imported
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])

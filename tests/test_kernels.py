@@ -172,3 +172,12 @@ def test_the_triton_kernel_streams_within_its_budget():
     before = torch.cuda.memory_allocated()
     statistics(fused("cuda"), model, patches, device="cuda", memory=Memory(cuda=32))
     assert torch.cuda.max_memory_allocated() - before < 128 * 2**20  # cuBLAS keeps some of its own
+
+
+def test_a_gradient_goes_back_through_the_warps_as_autograd_s():
+    model = random_model(0, (6, 7), Poses.nose(), channels=2)
+    templates = model.templates.detach().double().requires_grad_()
+    canvases = model.warps.centred(templates)
+    pull = torch.randn(canvases.shape, dtype=torch.float64, generator=torch.manual_seed(0))
+    (expected,) = torch.autograd.grad(canvases, templates, pull)
+    torch.testing.assert_close(model.warps.transposed(pull), expected)

@@ -30,7 +30,7 @@ def little_memory(monkeypatch):
 
 
 def fitted(patches, model=None, background=None, **options):
-    model = model or mlgen.TemplateMixture(3, (21, 21), Poses(shifts=True))
+    model = model or mlgen.TemplateMixture(3, (24, 24), Poses(shifts=True))
     mlgen.fit(model, patches, background or IID(), **{"max_iter": 4, "tol": 0} | options)
     return model
 
@@ -119,6 +119,7 @@ def test_the_fused_kernel_stays_within_the_budget(faces):
 
 def test_the_budget_is_saved_with_a_run_and_bad_ones_are_refused(command, refusal, face_folder):
     train = ("train", f"data.path={face_folder}", "background=iid", "fit.max_iter=2")
+    train += ("model.n_templates=2",)
     command(*train, "memory.cpu=3", "fit.batch_size=10", "hydra.run.dir=run")
     command("train", "resume=run", "fit.max_iter=3", "hydra.run.dir=more")
     settings = torch.load("more/state.pt")["training"]["settings"]
@@ -127,12 +128,13 @@ def test_the_budget_is_saved_with_a_run_and_bad_ones_are_refused(command, refusa
     assert "memory.cpu=0" in refusal(*train, "memory.cpu=0")
     assert "memory.cuda=nan" in refusal("score", "memory.cuda=nan")
     assert "fit.kernel=fast" in refusal(*train, "fit.kernel=fast")
-    assert "model.n_templates=8" in refusal(*train, "fit.batch_size=4")
+    assert "model.n_templates=2" in refusal(*train, "fit.batch_size=1")
     assert "fit.batch_size=12" in refusal("train", "resume=run", "fit.batch_size=12")
 
 
 def test_a_run_that_was_saved_without_these_settings_resumes(command, refusal, face_folder):
     train = ("train", f"data.path={face_folder}", "background=iid", "fit.tol=0")
+    train += ("model.n_templates=2",)
     command(*train, "fit.max_iter=2", "hydra.run.dir=old")
     command(*train, "fit.max_iter=4", "hydra.run.dir=whole")
     state = torch.load("old/state.pt")

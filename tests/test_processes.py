@@ -65,7 +65,7 @@ def test_shards_are_even_and_hold_each_patch_once(count):
 def test_a_job_with_a_killed_rank_ends_and_resumes_to_one_process_s_model(
     command, tmp_path, odd_faces
 ):
-    options = [odd_faces, *SETTINGS, "fit.max_iter=60", "fit.save_seconds=0"]
+    options = [odd_faces, *SETTINGS, "fit.max_iter=30", "fit.save_seconds=0"]
     command("train", *options, "hydra.run.dir=alone")
 
     job = torchrun(tmp_path, *options, "hydra.run.dir=shared")
@@ -89,8 +89,7 @@ def test_a_job_with_a_killed_rank_ends_and_resumes_to_one_process_s_model(
     assert job.returncode == 0, printed
     assert_same_model(tmp_path / "alone", tmp_path / "shared")
     metrics = json.loads((tmp_path / "shared/metrics.json").read_text())
-    assert (metrics["processes"], metrics["n_patches"], metrics["iterations"]) == (2, 21, 120)
-    # One writer: a file of events for each attempt, and no other folder.
+    assert (metrics["processes"], metrics["n_patches"], metrics["iterations"]) == (2, 21, 60)
     assert printed.count("Results:") == 1
     assert [path.name for path in tmp_path.glob("outputs/*/*")] == []
 

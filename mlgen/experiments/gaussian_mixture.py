@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 import torch
-from sklearn.cluster import KMeans
 from torch import Tensor
 from torch.nn.functional import one_hot
 
@@ -24,6 +23,8 @@ class TiedGaussians:
     @classmethod
     def fit(cls, patches: Tensor, count: int, shrinkage: float, seed: int) -> "TiedGaussians":
         """EM from k-means. The covariance is pulled towards a sphere of the same trace."""
+        from sklearn.cluster import KMeans  # slow to import, and most runs need none of it
+
         rows = _rows(patches)
         labels = KMeans(count, n_init=1, random_state=seed % 2**32).fit_predict(rows.numpy())
         shares = one_hot(torch.from_numpy(labels).long(), count).double()

@@ -1,7 +1,6 @@
 """The default run: learn from bundled faces, then tell held-out faces from non-faces."""
 
 import torch
-from sklearn.metrics import roc_auc_score
 
 from mlgen.data.lfw import load_lfw
 from mlgen.experiments.study import Findings, Fitted, Study
@@ -15,6 +14,8 @@ class HeldOutFaces(Study):
 
     @torch.no_grad()
     def examine(self, fitted: Fitted) -> Findings:
+        from sklearn.metrics import roc_auc_score  # slow to import, and most runs need none of it
+
         faces, others = fitted.model(self.data.held_out), fitted.model(self.data.non_faces)
         is_face = [True] * len(faces) + [False] * len(others)
         auc = float(roc_auc_score(is_face, torch.cat([faces, others]).tolist()))

@@ -2,6 +2,7 @@
 
 import io
 import math
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor
-from torchvision.utils import make_grid
+from torch.nn.functional import pad
 
 from mlgen.files import write_atomically
 from mlgen.templates.backgrounds import BackgroundSample
@@ -21,6 +22,7 @@ from mlgen.templates.poses import Poses
 from mlgen.templates.sphere import correlations
 
 TILE_PIXELS = 96
+GAP = 4
 MAX_GRID_PIXELS = 2048
 MAX_PANELS = 16
 
@@ -33,7 +35,12 @@ def image_grid(images: Tensor, columns: int = 8) -> Tensor:
     images = ((images - low) / (high - low)).nan_to_num(0.5)
     zoom = max(1, min(TILE_PIXELS, MAX_GRID_PIXELS // columns) // max(images.shape[2:]))
     images = images.repeat_interleave(zoom, 2).repeat_interleave(zoom, 3)
-    return make_grid(images, nrow=columns, padding=4, pad_value=1)[0]
+    if len(images) == 1:
+        return images[0, 0]
+    columns = min(columns, len(images))
+    tiles = pad(images[:, 0], (GAP, 0, GAP, 0, 0, -len(images) % columns), value=1)
+    grid = tiles.unflatten(0, (-1, columns)).transpose(1, 2).flatten(2).flatten(0, 1)
+    return pad(grid, (0, GAP, 0, GAP), value=1)
 
 
 def save_picture(picture: Tensor | Figure, path: Path) -> None:
@@ -63,9 +70,10 @@ def densities_figure(
     s, bins = torch.linspace(-1, 1, 401), np.linspace(-1, 1, 41).tolist()
     for axis, m, measured in zip(axes, shown.tolist(), on_background, strict=True):
         won = matches.correlation[matches.template == m].cpu().clamp(-1, 1)
-        axis.hist(measured.numpy(), bins, density=True, color="0.75", label="background patches")
+        hist = partial(axis.hist, bins=bins, density=True, histtype="stepfilled")
+        hist(measured.numpy(), color="0.75", label="background patches")
         if len(won):
-            axis.hist(won.numpy(), bins, density=True, color="C1", alpha=0.5, label="its patches")
+            hist(won.numpy(), color="C1", alpha=0.5, label="its patches")
         null = background_log_density(s, parameters.sigmas[m]).exp()
         feature = feature_log_density(s, parameters.rates[m]).exp()
         axis.plot(s.numpy(), null.numpy(), "k", label="background density")

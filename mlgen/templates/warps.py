@@ -16,6 +16,7 @@ from mlgen.templates.sphere import IMAGE, inverse_norm
 MAX_TEMPLATE_PIXELS = 256 * 256
 MAX_WARPED_PIXELS = 2**24
 FLAT_WARP_ENERGY = 1e-20
+BILINEAR, BORDER = 0, 1  # as ATen numbers its modes
 
 
 def affine_grid(size: Size, scales: Tensor, rotations: Tensor) -> Tensor:
@@ -100,18 +101,25 @@ class Warps:
         """The warps before they are given unit norm, which are linear in the templates."""
         if self.is_identity:
             return self._centre(templates.double()[None])
-        return self._centre(self._resample(templates.double()))
+        planes = templates.double().flatten(0, 1).expand(len(self.boxes), -1, -1, -1)
+        return self._centre(_sample_grid(planes, self.grid).unflatten(1, templates.shape[:2]))
 
     def transposed(self, canvases: Tensor) -> Tensor:
         """Carry a gradient in the ``centred`` warps back to the templates."""
         if self.is_identity:
             return self._centre(canvases)[0]
-        templates = canvases.new_zeros(*canvases.shape[1:3], *self.size)
-        return torch.func.vjp(self._resample, templates)[1](self._centre(canvases))[0]
-
-    def _resample(self, templates: Tensor) -> Tensor:
-        planes = templates.flatten(0, 1).expand(len(self.boxes), -1, -1, -1)
-        return _sample_grid(planes, self.grid).unflatten(1, templates.shape[:2])
+        planes = canvases.new_zeros(len(canvases), math.prod(canvases.shape[1:3]), *self.size)
+        # grid_sample's own backward, as autograd would have to sample first.
+        back, _ = torch.ops.aten.grid_sampler_2d_backward(
+            self._centre(canvases).flatten(1, 2),
+            planes,
+            self.grid,
+            BILINEAR,
+            BORDER,
+            True,
+            [True, False],
+        )
+        return back.sum(0).unflatten(0, canvases.shape[1:3])
 
     def _centre(self, canvases: Tensor) -> Tensor:
         support = self.support[:, None, None]
