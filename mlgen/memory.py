@@ -1,11 +1,18 @@
 """How much memory the work on patches may take."""
 
 import math
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import TypeVar
 
+import numpy as np
 import torch
 
 from mlgen.errors import InputError
+
+Key = TypeVar("Key", bound=Hashable)
+Arrays = TypeVar("Arrays", bound=tuple[np.ndarray, ...])
 
 
 @dataclass(frozen=True)
@@ -33,3 +40,20 @@ class Memory:
 def check_chunk_size(chunk_size: int | None) -> None:
     if chunk_size is not None and chunk_size < 1:
         raise InputError(f"chunk_size={chunk_size}: give 1 or more, or leave it out")
+
+
+def kept_within(budget: int, make: Callable[[Key], Arrays]) -> Callable[[Key], Arrays]:
+    """Cache until ``budget`` bytes are full. Dropping the oldest would miss on every pass."""
+    kept: dict[Key, Arrays] = {}
+    make = lru_cache(1)(make)
+
+    def look_up(key: Key) -> Arrays:
+        nonlocal budget
+        if key in kept:
+            return kept[key]
+        arrays = make(key)
+        if (size := sum(array.nbytes for array in arrays)) <= budget:
+            kept[key], budget = arrays, budget - size
+        return arrays
+
+    return look_up

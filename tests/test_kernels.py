@@ -19,6 +19,7 @@ from scipy.special import softmax
 import mlgen
 from mlgen import Memory, Poses
 from mlgen.templates.cpu import kernel as cpu_kernel
+from mlgen.templates.cpu import tasks
 from mlgen.templates.cpu.kernel import CpuKernel
 from mlgen.templates.kernels import TorchKernel, choose_kernel
 from mlgen.templates.registration import register
@@ -32,7 +33,8 @@ def fused(device):
 
 @pytest.fixture
 def three_threads(monkeypatch):
-    monkeypatch.setattr(cpu_kernel, "TASK_WORK", 2000)
+    monkeypatch.setattr(tasks, "TASK_WORK", 2000)
+    monkeypatch.setattr(tasks, "THREAD_WORK", 1)
     torch.set_num_threads(3)
     yield
     torch.set_num_threads(1)
@@ -160,7 +162,8 @@ def test_the_triton_kernel_compiles_to_tensor_cores_on_sm_90(name):
     }
     types = dict.fromkeys(program.arg_names, "*fp32") | dict.fromkeys(sizes, "constexpr")
     types |= dict.fromkeys(("work", "places", "support"), "*i32")
-    compiled = triton.compile(ASTSource(program, types, sizes), GPUTarget("cuda", 90, 32))
+    source, options = ASTSource(program, types, sizes), {"num_warps": kernel.WARPS}
+    compiled = triton.compile(source, GPUTarget("cuda", 90, 32), options)
     assert compiled.asm["cubin"]
     assert "mma" in compiled.asm["ptx"]
 

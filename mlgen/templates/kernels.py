@@ -1,5 +1,6 @@
 """The implementations of a pass over the patches, and the choice between them."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
@@ -21,6 +22,7 @@ from mlgen.templates.likelihood import Coefficients
 from mlgen.templates.parameters import Update
 
 KERNELS = ("auto", "torch", "fused")
+MAX_FUSED_POSES = 2**24  # as many as float32 can number
 
 
 class Kernel(Protocol):
@@ -51,9 +53,14 @@ class Kernel(Protocol):
 
 def choose_kernel(name: str, layout: Layout) -> type[Kernel]:
     on_cpu = layout.device.type == "cpu"
-    if name == "fused" and layout.dtype != torch.float32:
-        raise InputError("fit.kernel=fused computes in float32; use auto for this model")
-    if name == "torch" or (name == "auto" and not (on_cpu and layout.dtype == torch.float32)):
+    places = max(math.prod(layout.n_places(group.size)) for group in layout.patches.groups)
+    can_fuse = layout.dtype == torch.float32 and places * len(layout.warps.boxes) <= MAX_FUSED_POSES
+    if name == "fused" and not can_fuse:
+        raise InputError(
+            f"fit.kernel=fused takes float32 models, and up to {MAX_FUSED_POSES:,} poses in a "
+            "patch; use fit.kernel=auto"
+        )
+    if name == "torch" or (name == "auto" and not (on_cpu and can_fuse)):
         return TorchKernel
     # Numba and Triton take a while to import, and scoring needs neither.
     if on_cpu:

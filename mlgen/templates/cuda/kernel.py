@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterable
 from contextlib import nullcontext
-from functools import lru_cache, partial, reduce
+from functools import partial, reduce
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from mlgen.memory import kept_within
 from mlgen.patches import Size
 from mlgen.templates.cuda import programs
 from mlgen.templates.cuda.graphs import Replayed
@@ -21,7 +22,9 @@ from mlgen.templates.likelihood import Coefficients
 from mlgen.templates.parameters import Parameters, Update
 from mlgen.templates.variance import add_component
 
-STEP = 32  # pixels in one product
+# These sizes keep both programs in registers on sm_90.
+WARPS = 8
+STEP = 16  # pixels in one product
 MAX_LANES = 64  # templates in a block
 NEVER = -1e30  # the term of a lane that holds no template
 
@@ -34,7 +37,9 @@ class CudaKernel(TorchKernel):
         self.lanes = min(MAX_LANES, max(16, 2 ** math.ceil(math.log2(layout.n_templates))))
         self.blocks = -(-layout.n_templates // self.lanes)
         counts = layout.overlap_counts[:, 0].cpu().numpy()
-        self.segments = lru_cache(512)(partial(segments_of, layout, counts))
+        self.segments = kept_within(
+            layout.memory.half(torch.device("cpu")), partial(segments_of, layout, counts)
+        )
         self._work: list[Work] | None = None
 
         warp, *pixel = layout.support_pixels()
@@ -115,7 +120,7 @@ class CudaKernel(TorchKernel):
         log_sums = work.gains.new_full((n, work.n_poses * self.blocks), -torch.inf)
         variances = work.gains.new_full((n, work.n_poses), -1)
         with self._current():
-            programs.score[grid](*inputs, log_sums, variances, *sizes)
+            programs.score[grid](*inputs, log_sums, variances, *sizes, num_warps=WARPS)
         peaks = log_sums.amax(1)
         shares = log_sums.sub_(peaks[:, None]).exp_().sum(1)
         log_ratios, scales = peaks.double() + shares.log(), shares.reciprocal()
@@ -129,7 +134,9 @@ class CudaKernel(TorchKernel):
         totals = peaks.new_empty(grid[0], 5, self.blocks * self.lanes)
         pulls = peaks.new_zeros(grid[0], self.n_pixels if pull else 1, totals.shape[2])
         with self._current():
-            programs.add_up[grid](*inputs, peaks, scales, totals, pulls, *sizes, pull)
+            programs.add_up[grid](
+                *inputs, peaks, scales, totals, pulls, *sizes, pull, num_warps=WARPS
+            )
 
         def joined(values: Tensor, column: int, rows: int) -> Tensor:
             """In float64, the order of these additions does not reach the float32 model."""

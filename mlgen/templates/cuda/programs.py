@@ -116,6 +116,7 @@ def add_up(
     model = (filters, means, inverse_norms, offsets, rates, curvatures)
     stride = tl.num_programs(1) * LANES
     lanes = tl.program_id(1) * LANES + tl.arange(0, LANES)
+    pulls += tl.program_id(0).to(tl.int64) * PIXELS * stride
     counts, correlations = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
     pull_means, alignment = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
     mass = tl.zeros((LANES,), tl.float32)
@@ -137,9 +138,7 @@ def add_up(
             for done in range(0, PIXELS, STEP):
                 numbers = done + tl.arange(0, STEP)
                 values = tl.trans(_gather(job, window, pixels, support, numbers, PIXELS))
-                at = (
-                    pulls + (tl.program_id(0) * PIXELS + numbers[:, None]) * stride + lanes[None, :]
-                )
+                at = pulls + numbers[:, None] * stride + lanes[None, :]
                 tl.store(at, tl.load(at) + tl.dot(values, weights, input_precision="tf32x3"))
             tl.debug_barrier()  # another thread may load what this one stored
         row += ROWS
