@@ -184,3 +184,14 @@ def test_a_gradient_goes_back_through_the_warps_as_autograd_s():
     pull = torch.randn(canvases.shape, dtype=torch.float64, generator=torch.manual_seed(0))
     (expected,) = torch.autograd.grad(canvases, templates, pull)
     torch.testing.assert_close(model.warps.transposed(pull), expected)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rounding_does_not_choose_the_frame_of_a_lone_patch(seed):
+    patches, starts = torch.rand(12, 11, 11, generator=torch.manual_seed(seed)), []
+    for kernel in ("torch", "fused"):
+        model = mlgen.TemplateMixture(12, (6, 6), Poses(shifts=True))
+        options = {"schedule": "fixed", "max_iter": 1, "kernel": kernel, "device": "cpu"}
+        mlgen.fit(model, patches, mlgen.backgrounds.IID(), **options)
+        starts.append(model.templates.detach())
+    torch.testing.assert_close(*starts, rtol=0, atol=1e-4)

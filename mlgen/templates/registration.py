@@ -24,6 +24,7 @@ MAX_REFRAMINGS = 10
 # The squared correlation that a place at the patch's edge must win by, which centres templates on
 # what the patches show. A like penalty on warps would split the patches between tilted templates.
 CENTRING = 0.1
+TIE = 1e-4  # a lone patch fits all its frames alike, and rounding must not choose between them
 AT_ONCE = 64  # templates that are warped together
 
 
@@ -77,7 +78,8 @@ def reframe(templates: Tensor, kernel: Kernel) -> Tensor:
         frames = standardize(torch.einsum("nm,ngchw->mgchw", members * current.correlation, cuts))
 
         merit = register(frames.flatten(0, 1), kernel).merit.unflatten(1, frames.shape[:2])
-        best = torch.einsum("nm,nmg->mg", members, merit).argmax(1)
+        totals = torch.einsum("nm,nmg->mg", members, merit)
+        best = (totals >= totals.amax(1, keepdim=True) - TIE).int().argmax(1)
         has_members = (members.sum(0) > 0)[:, None, None, None]
         each = torch.arange(len(best), device=best.device)
         templates = frames[each, best].where(has_members, templates)
