@@ -154,10 +154,23 @@ class Patches:
 
     def in_order(self, per_group: Sequence[Tensor]) -> Tensor:
         """Join results that were computed group after group into the set's own order."""
-        joined = torch.cat(list(per_group))
-        if len(self.groups) == 1:
+        joined = per_group[0] if len(per_group) == 1 else torch.cat(list(per_group))
+        if len(self.groups) < 2:
             return joined
         return joined[torch.as_tensor(self._places, device=joined.device)]
+
+    def gather(self, parts: Iterator[Tensor]) -> Tensor:
+        """``in_order`` for many parts of one dtype, each copied as it comes.
+
+        Small results that stay behind split up the freed memory, until little of it can be reused.
+        """
+        first = next(parts)
+        if first.requires_grad or len(first) == len(self):
+            return self.in_order([first, *parts])
+        joined, done = first.new_empty(len(self), *first.shape[1:]), 0
+        for part in itertools.chain([first], parts):
+            joined[done : done + len(part)], done = part, done + len(part)
+        return self.in_order([joined])
 
     def batches(self) -> Iterator[Tensor]:
         """All the pixels, group after group, as small (n, C, H, W) tensors."""

@@ -106,9 +106,13 @@ class Spool:
         runs, start = self._runs[batch.shape[1:]], self._count
         self._count += len(batch)
         runs.append((runs.pop()[0] if runs and runs[-1][1] == start else start, self._count))
-        self._waiting[batch.shape[1:]].append(batch)
-        # A tensor's own bookkeeping outweighs a small patch.
-        self._waiting_bytes += batch.numel() * batch.element_size() + 1024
+        waiting = self._waiting[batch.shape[1:]]
+        waiting.append(batch)
+        # Many small tensors would split up the memory that their making freed. Merging like
+        # with like, as in binary counting, keeps them few at little cost.
+        while len(waiting) > 1 and len(waiting[-2]) <= len(waiting[-1]):
+            waiting[-2:] = [torch.cat(waiting[-2:])]
+        self._waiting_bytes += batch.numel() * batch.element_size()
         self._can_write &= batch.device.type == "cpu" and not batch.requires_grad
         if self._can_write and self._waiting_bytes > HELD_BYTES:
             self._write()

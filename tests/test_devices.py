@@ -53,7 +53,7 @@ def test_no_tensor_is_left_on_the_cpu(poses, sizes):
             kernel.statistics(Coefficients.of(each, layout), layout)
             for each in (parameters, with_null)
         )
-        best = inference.best_matches(parameters, layout.chunks(), layout)
+        best = inference.best_matches(parameters, layout)
         where = register(parameters.templates, kernel).where
         results = [
             *m_step(parameters, statistics, layout).as_dict().values(),

@@ -181,7 +181,7 @@ class EM:
             layout = layout.of(self.patches.select(self.patches.spread(most)))
         parameters = self.model.get_parameters().map(lambda v: v.to(layout.device))
         with full_precision(layout.device):
-            return best_matches(parameters, layout.chunks(), layout)
+            return best_matches(parameters, layout)
 
     def _install(self, parameters: Parameters, model: TemplateMixture) -> TemplateMixture:
         model.set_parameters(parameters)

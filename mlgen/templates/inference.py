@@ -1,6 +1,6 @@
 """What a model infers about patches: the posterior, the best poses and the aligned patches."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -70,38 +70,43 @@ class Posterior:
 def posterior(parameters: Parameters, layout: Layout) -> Posterior:
     coefficients, poses = Coefficients.of(parameters, layout), layout.warps.poses
     down, across = map(max, *(layout.n_places(g.size) for g in layout.patches.groups), (1, 1))
-    parts, nulls = [], []
-    for chunk in layout.chunks():
+
+    def row(chunk: Chunk) -> Tensor:
         terms = chunk_terms(coefficients, chunk, layout)
-        nulls.append(log_ratios(coefficients, terms, chunk)[1])
+        null = log_ratios(coefficients, terms, chunk)[1][:, None]
         log_joint = terms.log_joint.permute(4, 1, 0, 2, 3)
-        joint = (log_joint.flatten(1).softmax(1) * (1 - nulls[-1][:, None])).view(log_joint.shape)
-        parts.append(pad(joint, (0, across - joint.shape[4], 0, down - joint.shape[3])))
-    joint = layout.patches.in_order(parts).unflatten(2, (len(poses.scales), len(poses.rotations)))
+        joint = (log_joint.flatten(1).softmax(1) * (1 - null)).view(log_joint.shape)
+        joint = pad(joint, (0, across - joint.shape[4], 0, down - joint.shape[3]))
+        return torch.cat([null, joint.flatten(1)], 1)
+
+    rows = layout.patches.gather(map(row, layout.chunks()))
+    shape = (layout.n_templates, len(poses.scales), len(poses.rotations), down, across)
     return Posterior(
-        joint,
-        y=joint.new_tensor(layout.rows.centres(down)),
-        x=joint.new_tensor(layout.columns.centres(across)),
-        null=layout.patches.in_order(nulls),
+        rows[:, 1:].unflatten(1, shape).contiguous(),
+        y=rows.new_tensor(layout.rows.centres(down)),
+        x=rows.new_tensor(layout.columns.centres(across)),
+        null=rows[:, 0].clone(),
     )
 
 
 @torch.no_grad()
-def best_matches(parameters: Parameters, chunks: Iterable[Chunk], layout: Layout) -> Matches:
+def best_matches(parameters: Parameters, layout: Layout) -> Matches:
     coefficients = Coefficients.of(parameters, layout)
-    winners, correlations, ratios = [], [], []
-    for chunk in chunks:
+
+    def table(chunk: Chunk) -> Tensor:
         terms = chunk_terms(coefficients, chunk, layout)
         best = terms.log_joint.flatten(0, 3).argmax(0)
-        winners.append(unravel(best, terms.log_joint.shape[:4]))
-        correlations.append(terms.correlations.flatten(0, 3).gather(0, best[None])[0])
-        ratios.append(torch.stack(log_ratios(coefficients, terms, chunk), 1))
-    warp, template, down, across = layout.patches.in_order(winners).T
-    log_ratio, null = layout.patches.in_order(ratios).T
+        correlation = terms.correlations.flatten(0, 3).gather(0, best[None])[0]
+        numbers = torch.stack([correlation, *log_ratios(coefficients, terms, chunk)], 1)
+        return torch.cat([unravel(best, terms.log_joint.shape[:4]).double(), numbers.double()], 1)
+
+    columns = layout.patches.gather(map(table, layout.chunks())).T
+    warp, template, down, across = columns[:4].long()
+    correlation, log_ratio, null = columns[4:].to(layout.dtype).contiguous()
     return Matches(
         **vars(placements(warp, down, across, layout)),
         template=template.masked_fill(null > 0.5, -1),
-        correlation=layout.patches.in_order(correlations),
+        correlation=correlation,
         log_ratio=log_ratio,
     )
 

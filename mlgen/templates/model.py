@@ -139,9 +139,7 @@ class TemplateMixture(TemplateModel):
             return checkpoint(score, pieces, use_reentrant=False, preserve_rng_state=False)
 
         lightly = torch.is_grad_enabled() and not layout.can_keep(layout.working_bytes)
-        return layout.patches.in_order(
-            list(map(score_lightly if lightly else score, layout.plan()))
-        )
+        return layout.patches.gather(map(score_lightly if lightly else score, layout.plan()))
 
     @torch.no_grad()
     def posterior(
@@ -309,7 +307,7 @@ class TemplateMixture(TemplateModel):
     ) -> tuple[Matches, Patches]:
         with full_precision(self.templates.device):
             layout = self.layout(patches, chunk_size, memory)
-            best = inference.best_matches(self.get_parameters(), layout.chunks(), layout)
+            best = inference.best_matches(self.get_parameters(), layout)
         return best, layout.patches
 
     def layout(

@@ -54,30 +54,36 @@ class PrincipalTemplates(TemplateModel):
         self, patches: PatchesLike, chunk_size: int | None = None, memory: Memory | None = None
     ) -> Tensor:
         """(N,) ``log p(y) / p0(y)``, differentiable in the patches and the templates."""
-        return torch.cat(list(map(self._log_ratios, self._features(patches, chunk_size, memory))))
+        patches = as_patches(patches)
+        return patches.gather(map(self._log_ratios, self._features(patches, chunk_size, memory)))
 
     def features(
         self, patches: PatchesLike, chunk_size: int | None = None, memory: Memory | None = None
     ) -> Tensor:
         """(N, M) float64 correlations with the templates."""
-        return torch.cat(list(self._features(patches, chunk_size, memory)))
+        patches = as_patches(patches)
+        return patches.gather(self._features(patches, chunk_size, memory))
 
     @torch.no_grad()
     def match(
         self, patches: PatchesLike, chunk_size: int | None = None, memory: Memory | None = None
     ) -> Matches:
         """There is one component and one pose, so only ``log_ratio`` says anything."""
+        patches, dtype = (
+            as_patches(patches),
+            torch.promote_types(self.templates.dtype, torch.float32),
+        )
         features = self._features(patches, chunk_size, memory)
-        parts = [(self._log_ratios(s), s[:, 0].clone()) for s in features]
-        log_ratio, first = map(torch.cat, zip(*parts, strict=True))
+        pairs = patches.gather(torch.stack([self._log_ratios(s), s[:, 0]], 1) for s in features)
+        log_ratio, first = pairs[:, 0].to(dtype), pairs[:, 1]
         zeros = torch.zeros_like(log_ratio, dtype=torch.float64)
         y, x = (zeros + (side - 1) / 2 for side in self.size)
         return Matches(zeros + 1, zeros, x, y, zeros.long(), first, log_ratio)
 
     def _features(
-        self, patches: PatchesLike, chunk_size: int | None, memory: Memory | None
+        self, patches: Patches, chunk_size: int | None, memory: Memory | None
     ) -> Iterator[Tensor]:
-        patches, device = as_patches(patches), self.templates.device
+        device = self.templates.device
         require_size(patches, self.size, self.templates.shape[1])
         check_chunk_size(chunk_size)
         if not len(patches):
