@@ -18,8 +18,8 @@ from scipy.special import softmax
 
 import mlgen
 from mlgen import Memory, Poses
+from mlgen.templates.cpu import geometry, tasks
 from mlgen.templates.cpu import kernel as cpu_kernel
-from mlgen.templates.cpu import tasks
 from mlgen.templates.cpu.kernel import CpuKernel
 from mlgen.templates.kernels import TorchKernel, choose_kernel
 from mlgen.templates.registration import register
@@ -51,6 +51,12 @@ def test_streaming_on_threads_changes_nothing(name, three_threads, monkeypatch):
     check(CpuKernel, *CASES[name])
     monkeypatch.setattr(mlgen.templates.layout.Layout, "can_keep", lambda *_: False)
     monkeypatch.setattr(Memory, "half", lambda *_: 2**20)
+    check(CpuKernel, *CASES[name])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_products_for_other_processors(name, monkeypatch):
+    monkeypatch.setattr(geometry, "SPAN", {1: 2, 2: 1}[geometry.SPAN])
     check(CpuKernel, *CASES[name])
 
 

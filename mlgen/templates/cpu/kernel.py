@@ -35,7 +35,7 @@ class CpuKernel:
         self.support, self.geometry = self.tasks.support, self.tasks.geometry
 
     def statistics(self, coefficients: Coefficients, part: Layout, pull: bool = True) -> Statistics:
-        filters, null = filters_of(coefficients.posed, self.support.pixels), coefficients.null
+        filters, null = filters_of(coefficients.posed, self.support), coefficients.null
         constants = np.zeros(0) if null is None else torch.stack(Constants.of(null)).numpy()
         priors, offsets = coefficients.warp_priors.numpy(), coefficients.offsets.flatten(1).numpy()
         rates, curvatures = (
@@ -88,7 +88,7 @@ class CpuKernel:
     def best_poses(
         self, posed: PosedTemplates, penalties: Callable[[Size], Tensor]
     ) -> tuple[Tensor, ...]:
-        filters, count = filters_of(posed, self.support.pixels), posed.canvases.shape[1]
+        filters, count = filters_of(posed, self.support), posed.canvases.shape[1]
         whole = self.layout.overlap_counts.numpy()[:, 0, 0]
 
         @lru_cache(self.tasks.threads)
@@ -102,7 +102,7 @@ class CpuKernel:
             warp, down, across, covered, penalty = windows_of(task.piece.group.size)
             packed = self.tasks.packed(task, variances=False)
             batch = batch_length(geometry, 1, packed.patches)
-            room = batch * int(np.bincount(warp).max()) + TILE
+            room = batch * int(np.bincount(warp).max()) + 2 * TILE
             starts, products = np.empty(room, np.int32), aligned(room, np.float32)
             best = np.zeros((3, packed.patches, filters.blocks * LANES), np.float32)
             best[0] = NEVER
@@ -145,7 +145,7 @@ class CpuKernel:
         pull = np.zeros((n_warps, layout.channels, *layout.warps.canvas, count))
         if len(sums.pull):
             singly = sums.pull_runs.reshape(count, -1).take(self.support.run_slots, 1)
-            pull[self.support.pixels] = from_blocks(sums.pull, count) + singly.T
+            pull[self.support.pixels] = from_blocks(sums.pull, count)[self.support.slots] + singly.T
 
         def by_warp(rows: np.ndarray) -> Tensor:
             return torch.from_numpy(rows.reshape(n_warps, -1, count)).mT
@@ -180,12 +180,12 @@ class _Room:
             ]
             cells, segments, windows, patches = self.sizes
             self.arrays = Scratch(
-                correlations=aligned(cells + TILE, np.float32),
+                correlations=aligned(cells + 2 * TILE, np.float32),
                 terms=aligned(cells, np.float32),
                 kept=np.empty(cells, np.int32),
                 kept_counts=np.empty(segments, np.int64),
-                weights=aligned(windows, np.float32),
-                starts=np.empty(windows + TILE, np.int32),
+                weights=aligned(2 * windows + 1, np.float32),
+                starts=np.empty(2 * windows + TILE, np.int32),
                 best=aligned(patches, np.float32),
                 totals=aligned(patches, np.float32),
                 scales=np.empty(patches, np.float32),

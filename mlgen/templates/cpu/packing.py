@@ -95,7 +95,7 @@ def pack_into(source: Any, first: int, count: int, geometry: Any, packed: Any) -
     """Put ``count`` patches, from number ``first`` on, at the beginning of the pack."""
     pixels, _, channels, height, width, border = source
     length, frame = channels * height * width, len(geometry.inside) - LANES
-    is_one_window = len(geometry.starts) == 1 and geometry.pixel_bounds[-1] == frame == length
+    is_one_window = len(geometry.starts) == 1 and geometry.run_lengths.sum() == frame == length
     for patch in range(count):
         start, target = (first + patch) * length, patch * frame
         packed.faint[patch] = False
@@ -120,7 +120,7 @@ def pack_into(source: Any, first: int, count: int, geometry: Any, packed: Any) -
 @compiled
 def _pack_whole(pixels: Any, start: int, geometry: Any, packed: Any, patch: int) -> bool:
     """One pass for a patch that is its only window. False if its range needs rescaling."""
-    length = geometry.pixel_bounds[-1]
+    length = len(geometry.inside) - LANES
     anchor = pixels[start + geometry.anchors[0]] + np.float32(0)  # bytes would wrap around
     target, sums, squares = patch * length, single(0), single(0)
     for at in range(0, length - LANES + 1, LANES):

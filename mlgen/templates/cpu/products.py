@@ -6,15 +6,19 @@ import numpy as np
 from torch import Tensor
 
 from mlgen.templates.correlation import PosedTemplates
+from mlgen.templates.cpu.geometry import Support
 from mlgen.templates.cpu.vectors import (
     LANES,
     TILE,
     compiled,
+    inlined,
     load,
-    narrow_tile_of_sums,
+    narrow_pairs,
+    narrow_singles,
+    pairs,
     single,
+    singles,
     store,
-    tile_of_sums,
 )
 
 
@@ -23,13 +27,14 @@ class Filters(NamedTuple):
 
     blocks: int
     n_templates: int
-    pixels: np.ndarray  # rows are the supports' pixels
+    pixels: np.ndarray  # rows are the supports' pixels, with the gaps
     means: np.ndarray  # rows are v * J + j
     inverse_norms: np.ndarray
 
 
-def filters_of(posed: PosedTemplates, support: tuple[np.ndarray, ...]) -> Filters:
-    pixels = posed.canvases.detach().movedim(1, -1).numpy()[support]
+def filters_of(posed: PosedTemplates, support: Support) -> Filters:
+    pixels = np.zeros((support.length, posed.canvases.shape[1]), np.float32)
+    pixels[support.slots] = posed.canvases.detach().movedim(1, -1).numpy()[support.pixels]
     return Filters(
         -(-pixels.shape[1] // LANES),
         pixels.shape[1],
@@ -82,33 +87,27 @@ def first_product(
 ) -> None:
     """Write a vector for each of a warp's windows in ``count`` patches, from vector ``at`` on.
 
-    Up to ``TILE`` more are overwritten. ``starts`` is scratch space.
+    Up to ``2 * TILE`` more are overwritten. ``starts`` is scratch space.
     """
-    low, high = geometry.window_bounds[warp], geometry.window_bounds[warp + 1]
-    pixel, length, row = _pixels_of(geometry, warp, block)
-    narrow = is_narrow(filters, block)
-    frame, listed = len(geometry.inside) - LANES, 0
+    heads, frame = geometry.window_heads, len(geometry.inside) - LANES
+    low, high, listed = heads.bounds[warp], heads.bounds[warp + 1], 0
     for patch in range(first, first + count):
-        for window in range(low, high):
-            starts[np.uintp(listed)] = patch * frame + geometry.starts[np.uintp(window)]
+        for head in range(low + warp * TILE, high + warp * TILE):
+            starts[np.uintp(listed)] = patch * frame + heads.positions[np.uintp(head)]
             listed += 1
     for spare in range(listed, listed + TILE):
         starts[spare] = starts[0]
+    pixel, length, row = _pixels_of(geometry, warp, block)
+    narrow, head, cell = is_narrow(filters, block), low, at
     for done in range(0, listed, TILE):
-        operands = (
-            packed.frames,
-            starts,
-            done,
-            geometry.offsets,
-            pixel,
-            length,
-            filters.pixels,
-            row,
-        )
-        sums = narrow_tile_of_sums(*operands) if narrow else tile_of_sums(*operands)
+        windows = (packed.frames, starts, done, geometry.offsets, pixel, length)
+        sums = _tile(geometry.span, narrow, windows, filters.pixels, row)
         for t in range(TILE):
-            store(out, (at + done + t) * LANES, sums[t])
+            store(out, cell * LANES, sums[2 * t])
+            store(out, (cell + 1) * LANES, sums[2 * t + 1])  # the next head's, if this is alone
+            cell, head = cell + heads.steps[np.uintp(head)], head + 1 if head + 1 < high else low
 
+    low, high = geometry.window_bounds[warp], geometry.window_bounds[warp + 1]
     for patch in range(first, first + count):
         for window in range(low, high if packed.faint[patch] else low):
             if packed.anchors[patch * len(geometry.starts) + window] != 0:
@@ -138,15 +137,29 @@ def second_product(
     count: int,
     pull: Any,
 ) -> None:
-    """Add to ``pull`` the ``count`` windows at ``starts``, each times its vector of weights."""
-    pixel, length, row = _pixels_of(geometry, warp, block)
-    for done in range(0, length, TILE):
-        operands = (packed.frames, geometry.offsets, pixel + done, starts, 0, count, weights, 0)
-        sums = narrow_tile_of_sums(*operands) if narrow else tile_of_sums(*operands)
+    """Add to ``pull`` the ``count`` windows at ``starts``, each times its vector of weights.
+
+    Their rows end in gaps, as a support's do. What lands in the gaps of ``pull`` means nothing.
+    """
+    heads, at = geometry.pixel_heads, _pixels_of(geometry, warp, block)[2]
+    end = heads.bounds[warp + 1]
+    for done in range(heads.bounds[warp], end, TILE):
+        windows = (packed.frames, heads.positions, done + warp * TILE, starts, 0, count)
+        sums = _tile(geometry.span, narrow, windows, weights, 0)
         for t in range(TILE):
-            if done + t < length:
-                at = row + (done + t) * LANES
-                store(pull, at, load(pull, at) + sums[t])
+            if done + t < end:
+                store(pull, at, load(pull, at) + sums[2 * t])
+                if geometry.span == 2:
+                    store(pull, at + LANES, load(pull, at + LANES) + sums[2 * t + 1])
+                at += heads.steps[np.uintp(done + t)] * LANES
+
+
+@inlined
+def _tile(span: int, narrow: bool, windows: Any, vectors: Any, at: int) -> Any:
+    operands = (*windows, vectors, at)
+    if span == 2:
+        return narrow_pairs(*operands) if narrow else pairs(*operands)
+    return narrow_singles(*operands) if narrow else singles(*operands)
 
 
 @compiled
@@ -179,7 +192,7 @@ def add_window(
 def _pixels_of(geometry: Any, warp: int, block: int) -> tuple[int, int, int]:
     """Where a warp's offsets begin, how many there are, and where its filters begin."""
     low, high = geometry.pixel_bounds[warp], geometry.pixel_bounds[warp + 1]
-    return low + warp * TILE, high - low, (block * geometry.pixel_bounds[-1] + low) * LANES
+    return low, high - low, (block * geometry.pixel_bounds[-1] + low) * LANES
 
 
 @compiled

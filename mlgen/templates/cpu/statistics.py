@@ -73,7 +73,7 @@ class Scratch(NamedTuple):
     terms: np.ndarray  # the same; then the shares of the cells that are kept, with no gaps
     kept: np.ndarray  # those cells' places among their warp's windows
     kept_counts: np.ndarray  # for each warp, block and patch
-    weights: np.ndarray  # a vector for each of one warp's windows
+    weights: np.ndarray  # a vector for each of one warp's windows, and for a gap after each
     starts: np.ndarray  # a number for each of them
     best: np.ndarray  # a vector for each patch
     totals: np.ndarray  # the same
@@ -228,6 +228,7 @@ def _add_up(
 ) -> None:
     bounds, blocks, cell, kept, segment = geometry.window_bounds, filters.blocks, 0, 0, 0
     table, frame = len(filters.means) // blocks, len(geometry.inside) - LANES
+    gap = geometry.span - 1
     for warp in range(len(bounds) - 1):
         pixels = geometry.pixel_bounds[warp + 1] - geometry.pixel_bounds[warp]
         runs = geometry.run_bounds[warp + 1] - geometry.run_bounds[warp]
@@ -236,7 +237,7 @@ def _add_up(
             rate = load(terms.rates, block * LANES)
             steepness = 2 * load(terms.curvatures, block * LANES)
             counts = correlations = means = alignment = mass = single(0)
-            overlap, listed = block * table, 0
+            overlap, listed, following = block * table, -gap, 0
             for p in range(count):
                 patch, scale, own = first + p, scratch.scales[p], scratch.kept_counts[segment]
                 for at in range(kept, kept + own if scale > 0 else kept):
@@ -257,25 +258,35 @@ def _add_up(
                     weight = weight * packed.inverse_norms[index]
                     means += weight * (packed.sums[index] / geometry.counts[w])
                     alignment, mass = alignment + slope * s, mass + larger(slope, 0 - slope)
-                    store(scratch.weights, listed * LANES, weight)
                     lanes = lanes_above(r, 0)
                     if count_bits(lanes) > few and packed.anchors[index] == 0:
-                        scratch.starts[np.uintp(listed)] = patch * frame + geometry.starts[w]
-                        listed, lanes = listed + 1, 0
+                        start = patch * frame + geometry.starts[w]
+                        adjoins = listed > 0 and start == following
+                        listed, following = listed + (1 if adjoins else 1 + gap), start + 1
+                        _list(scratch, listed - 1, start, weight)
+                        _list(scratch, listed, following, single(0))
+                        continue
+                    store(scratch.weights, (listed + 1) * LANES, weight)
                     while lanes:
                         lane, lanes = count_bits((lanes & -lanes) - 1), lanes & (lanes - 1)
-                        m, one = block * LANES + lane, scratch.weights[listed * LANES + lane]
+                        m, one = block * LANES + lane, scratch.weights[(listed + 1) * LANES + lane]
                         add_window(geometry, packed, patch, window, warp, m, one, sums.recent_runs)
                 cell += bounds[warp + 1] - bounds[warp]
                 kept, segment = kept + own, segment + 1
             _add(sums.counts, (block * (len(bounds) - 1) + warp) * LANES, counts)
             _add(sums.correlations, block * LANES, correlations)
             _add_by_overlap(sums, overlap, means, alignment, mass)
-            if listed:
+            if listed > 0:
                 starts, weights, narrow = scratch.starts, scratch.weights, is_narrow(filters, block)
                 second_product(
-                    geometry, packed, warp, block, narrow, starts, weights, listed, sums.pull
+                    geometry, packed, warp, block, narrow, starts, weights, listed + gap, sums.pull
                 )
+
+
+@compiled
+def _list(scratch: Any, at: int, start: int, weight: Any) -> None:
+    scratch.starts[np.uintp(at)] = start
+    store(scratch.weights, at * LANES, weight)
 
 
 @compiled

@@ -1,7 +1,7 @@
 """SIMD vectors for Numba, whose own vectorizer does not keep a block of sums in registers.
 
 Inside a ``compiled`` function, a vector takes ``+``, ``-`` and ``*`` with another or with a number.
-Arrays are C-contiguous and indexed by flat position, without bounds checks.
+Arrays are C-contiguous and indexed by flat position. Only ``NUMBA_BOUNDSCHECK=1`` checks bounds.
 """
 
 import hashlib
@@ -22,10 +22,13 @@ if _FEATURES is None:
     _FEATURES = binding.get_host_cpu_features().flatten()
 LANES = 16  # LLVM splits a vector over as many registers as it takes
 # Sums in flight: enough to keep two multipliers busy, and few enough to stay in registers.
-TILE = 8 if "+avx512f" in _FEATURES else 6
+TILE = 6
+# How many neighbours share each pixel that is read. With AVX-512 a core can multiply two vectors in
+# the time that it reads one pixel into a vector; with less, a single vector is that much work.
+SPAN = 2 if "+avx512f" in _FEATURES else 1
 
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-_DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:12]
+_DIGEST = hashlib.sha256(_SOURCES + bytes(bool(numba.config.BOUNDSCHECK))).hexdigest()[:12]
 # Without reference counts, passing an array costs nothing; in return, none can be made.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
 
@@ -33,6 +36,11 @@ _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False
 def compiled(function: Callable[..., Any]) -> Any:
     """A function that only other compiled ones call."""
     return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """As ``compiled``, for one whose many results must stay in registers."""
+    return numba.njit(inline="always", **_OPTIONS)(function)
 
 
 def entry(function: Callable[..., Any]) -> Any:
@@ -119,8 +127,14 @@ def _data(context: Any, builder: Any, kind: Any, array: Any) -> Any:
     return context.make_array(kind)(context, builder, array).data
 
 
-def _vector_at(builder: Any, data: Any, index: Any, element: Any) -> Any:
-    return builder.bitcast(builder.gep(data, [index]), ir.VectorType(element, LANES).as_pointer())
+def _vector_at(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:
+    array = context.make_array(kind)(context, builder, array)
+    if context.enable_boundscheck:
+        for lane in (0, LANES - 1):
+            at = builder.add(index, index.type(lane))
+            cgutils.do_boundscheck(context, builder, at, array.nitems)
+    vector = ir.VectorType(context.get_data_type(kind.dtype), LANES)
+    return builder.bitcast(builder.gep(array.data, [index]), vector.as_pointer())
 
 
 @intrinsic
@@ -129,8 +143,7 @@ def load(_: Any, array: Any, index: Any) -> Any:
     is_float = isinstance(array.dtype, types.Float)
 
     def emit(context: Any, builder: Any, values: Any, at: Any) -> Any:
-        data, element = _data(context, builder, array, values), context.get_data_type(array.dtype)
-        vector = builder.load(_vector_at(builder, data, at, element), align=1)
+        vector = builder.load(_vector_at(context, builder, array, values, at), align=1)
         return vector if is_float else builder.uitofp(vector, context.get_value_type(SINGLE))
 
     return _operation(Vector(array.dtype) if is_float else SINGLE, (array, types.intp), emit)
@@ -141,9 +154,8 @@ def store(_: Any, array: Any, index: Any, value: Any) -> Any:
     """Write a vector, or a number to every lane, in the array's precision."""
 
     def emit(context: Any, builder: Any, values: Any, at: Any, new: Any) -> None:
-        data, element = _data(context, builder, array, values), context.get_data_type(array.dtype)
         new = _as(context, builder, new, value, Vector(array.dtype))
-        builder.store(new, _vector_at(builder, data, at, element), align=4)
+        builder.store(new, _vector_at(context, builder, array, values, at), align=4)
 
     return _operation(types.void, (array, types.intp, value), emit)
 
@@ -245,13 +257,13 @@ def exp(_: Any, vector: Any) -> Any:
     return _operation(SINGLE, (SINGLE,), emit)
 
 
-def _tile_of_sums(lanes: int) -> Any:
-    """``TILE`` vectors, of which number ``t`` is the sum over ``n < count`` of
+def _tile_of_sums(lanes: int, span: int) -> Any:
+    """``2 * TILE`` vectors, of which number ``2 * t + k`` is the sum over ``k <= n < count`` of
 
-    ``pixels[outer[o + t] + inner[i + n]] * load(vectors, v + n * LANES)``.
-    Only the first ``lanes`` are computed; the others are zero.
+    ``pixels[outer[o + t] + inner[i + n]] * load(vectors, v + (n - k) * LANES)``.
+    Only the first ``lanes`` are computed, and only for ``k < span``; all else is zero.
     """
-    part, result = ir.VectorType(ir.FloatType(), lanes), types.UniTuple(SINGLE, TILE)
+    part, result = ir.VectorType(ir.FloatType(), lanes), types.UniTuple(SINGLE, 2 * TILE)
     zeros = ir.Constant(part, [0.0] * lanes)
 
     @intrinsic
@@ -281,15 +293,18 @@ def _tile_of_sums(lanes: int) -> Any:
             outers, inners, factors = map(array_from, (1, 3, 6))
             length, number = values[5], values[5].type
             starts = [builder.gep(image, [offset(outers, number(t))]) for t in range(TILE)]
-            sums = [cgutils.alloca_once_value(builder, zeros) for _ in starts]
+            last, *sums = (cgutils.alloca_once_value(builder, zeros) for _ in range(2 * TILE + 1))
             with cgutils.for_range(builder, length) as loop:
                 step = offset(inners, loop.index)
                 at = builder.gep(factors, [builder.mul(loop.index, number(LANES))])
-                factor = builder.load(builder.bitcast(at, part.as_pointer()), align=4)
-                for start, own in zip(starts, sums, strict=True):
+                new = builder.load(builder.bitcast(at, part.as_pointer()), align=4)
+                recent = [new, builder.load(last)][:span]
+                builder.store(new, last)
+                for t, start in enumerate(starts):
                     pixel = _spread(builder, builder.load(builder.gep(start, [step])), lanes)
-                    product = builder.fmul(pixel, factor, flags=_FUSE)
-                    builder.store(builder.fadd(builder.load(own), product, flags=_FUSE), own)
+                    for factor, own in zip(recent, sums[2 * t :], strict=False):
+                        product = builder.fmul(pixel, factor, flags=_FUSE)
+                        builder.store(builder.fadd(builder.load(own), product, flags=_FUSE), own)
             widen = _constant(_INT, list(range(LANES)))
             whole = [builder.shuffle_vector(builder.load(own), zeros, widen) for own in sums]
             return context.make_tuple(builder, result, whole)
@@ -299,4 +314,6 @@ def _tile_of_sums(lanes: int) -> Any:
     return sums_of
 
 
-tile_of_sums, narrow_tile_of_sums = _tile_of_sums(LANES), _tile_of_sums(LANES // 2)
+singles, narrow_singles, pairs, narrow_pairs = (
+    _tile_of_sums(lanes, span) for span in (1, 2) for lanes in (LANES, LANES // 2)
+)
