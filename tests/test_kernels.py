@@ -134,6 +134,13 @@ def test_patches_of_one_size_that_a_warp_does_not_fit():
     assert statistics(TorchKernel, model, patches[:7])["unfit_counts"].sum() > 1
 
 
+def test_a_lone_window_that_is_not_the_whole_patch():
+    """Only the smaller warp fits, and the two together have as many pixels as a patch."""
+    model = random_model(0, (12, 2), Poses((1, 1.3)))
+    assert model.warps.support.sum() == 14 * 4
+    check(CpuKernel, model, windows([(14, 4)], 3), None)
+
+
 def test_only_float32_on_a_cpu_is_fused_by_default():
     model, patches, _ = CASES["one pose"]
     assert choose_kernel("auto", layout_of(model, patches)) is CpuKernel

@@ -95,7 +95,7 @@ def pack_into(source: Any, first: int, count: int, geometry: Any, packed: Any) -
     """Put ``count`` patches, from number ``first`` on, at the beginning of the pack."""
     pixels, _, channels, height, width, border = source
     length, frame = channels * height * width, len(geometry.inside) - LANES
-    is_one_window = len(geometry.starts) == 1 and geometry.run_lengths.sum() == frame == length
+    is_one_window = len(geometry.starts) == 1 and geometry.counts[0] == frame == length
     for patch in range(count):
         start, target = (first + patch) * length, patch * frame
         packed.faint[patch] = False

@@ -11,7 +11,6 @@ from mlgen.templates.cpu.vectors import (
     LANES,
     TILE,
     compiled,
-    inlined,
     load,
     narrow_pairs,
     narrow_singles,
@@ -98,14 +97,9 @@ def first_product(
     for spare in range(listed, listed + TILE):
         starts[spare] = starts[0]
     pixel, length, row = _pixels_of(geometry, warp, block)
-    narrow, head, cell = is_narrow(filters, block), low, at
-    for done in range(0, listed, TILE):
-        windows = (packed.frames, starts, done, geometry.offsets, pixel, length)
-        sums = _tile(geometry.span, narrow, windows, filters.pixels, row)
-        for t in range(TILE):
-            store(out, cell * LANES, sums[2 * t])
-            store(out, (cell + 1) * LANES, sums[2 * t + 1])  # the next head's, if this is alone
-            cell, head = cell + heads.steps[np.uintp(head)], head + 1 if head + 1 < high else low
+    operands = (packed.frames, starts, listed, geometry.offsets, pixel, length, filters.pixels, row)
+    steps = heads.steps[low:high]
+    _score_windows(geometry.span, is_narrow(filters, block), operands, steps, out, at)
 
     low, high = geometry.window_bounds[warp], geometry.window_bounds[warp + 1]
     for patch in range(first, first + count):
@@ -142,24 +136,56 @@ def second_product(
     Their rows end in gaps, as a support's do. What lands in the gaps of ``pull`` means nothing.
     """
     heads, at = geometry.pixel_heads, _pixels_of(geometry, warp, block)[2]
-    end = heads.bounds[warp + 1]
-    for done in range(heads.bounds[warp], end, TILE):
-        windows = (packed.frames, heads.positions, done + warp * TILE, starts, 0, count)
-        sums = _tile(geometry.span, narrow, windows, weights, 0)
+    low, high = heads.bounds[warp], heads.bounds[warp + 1]
+    positions = heads.positions[low + warp * TILE :]
+    operands = (packed.frames, positions, high - low, starts, count, weights)
+    _pull_pixels(geometry.span, narrow, operands, heads.steps[low:high], pull, at)
+
+
+def _for_each_tile(loop: Any) -> Any:
+    """Gives each kind of tile a loop of its own. In a shared one, sums spill out of registers."""
+
+    @compiled
+    def chosen(span: int, narrow: bool, operands: Any, steps: Any, out: Any, at: int) -> None:
+        if span == 2 and narrow:
+            loop(narrow_pairs, operands, steps, out, at)
+        elif span == 2:
+            loop(pairs, operands, steps, out, at)
+        elif narrow:
+            loop(narrow_singles, operands, steps, out, at)
+        else:
+            loop(singles, operands, steps, out, at)
+
+    return chosen
+
+
+@_for_each_tile
+@compiled
+def _score_windows(tile: Any, operands: Any, steps: Any, out: Any, cell: int) -> None:
+    frames, starts, count, offsets, pixel, length, filters, row = operands
+    head = 0
+    for done in range(0, count, TILE):
+        sums = tile(frames, starts, done, offsets, pixel, length, filters, row)
+        span = len(sums) // TILE
         for t in range(TILE):
-            if done + t < end:
-                store(pull, at, load(pull, at) + sums[2 * t])
-                if geometry.span == 2:
-                    store(pull, at + LANES, load(pull, at + LANES) + sums[2 * t + 1])
-                at += heads.steps[np.uintp(done + t)] * LANES
+            for k in range(span):  # if a head is alone, the next one overwrites its second vector
+                store(out, (cell + k) * LANES, sums[span * t + k])
+            cell += steps[np.uintp(head)] if span > 1 else 1
+            head = head + 1 if head + 1 < len(steps) else 0
 
 
-@inlined
-def _tile(span: int, narrow: bool, windows: Any, vectors: Any, at: int) -> Any:
-    operands = (*windows, vectors, at)
-    if span == 2:
-        return narrow_pairs(*operands) if narrow else pairs(*operands)
-    return narrow_singles(*operands) if narrow else singles(*operands)
+@_for_each_tile
+@compiled
+def _pull_pixels(tile: Any, operands: Any, steps: Any, pull: Any, at: int) -> None:
+    frames, positions, count, starts, listed, weights = operands
+    for done in range(0, count, TILE):
+        sums = tile(frames, positions, done, starts, 0, listed, weights, 0)
+        span = len(sums) // TILE
+        for t in range(TILE):
+            if done + t < count:
+                for k in range(span):
+                    store(pull, at + k * LANES, load(pull, at + k * LANES) + sums[span * t + k])
+                at += steps[np.uintp(done + t)] * LANES
 
 
 @compiled

@@ -38,11 +38,6 @@ def compiled(function: Callable[..., Any]) -> Any:
     return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
 
 
-def inlined(function: Callable[..., Any]) -> Any:
-    """As ``compiled``, for one whose many results must stay in registers."""
-    return numba.njit(inline="always", **_OPTIONS)(function)
-
-
 def entry(function: Callable[..., Any]) -> Any:
     """A compiled function that Python calls. Its machine code is kept on disk."""
     # Numba notices a change only in the function's own file, but files its code by this name.
@@ -258,15 +253,14 @@ def exp(_: Any, vector: Any) -> Any:
 
 
 def _tile_of_sums(lanes: int, span: int) -> Any:
-    """``2 * TILE`` vectors, of which number ``2 * t + k`` is the sum over ``k <= n < count`` of
+    """``span * TILE`` vectors. Number ``span * t + k`` is the sum over ``k <= n < count`` of
 
     ``pixels[outer[o + t] + inner[i + n]] * load(vectors, v + (n - k) * LANES)``.
-    Only the first ``lanes`` are computed, and only for ``k < span``; all else is zero.
+    Only the first ``lanes`` are computed; the others are zero.
     """
-    part, result = ir.VectorType(ir.FloatType(), lanes), types.UniTuple(SINGLE, 2 * TILE)
+    part, result = ir.VectorType(ir.FloatType(), lanes), types.UniTuple(SINGLE, span * TILE)
     zeros = ir.Constant(part, [0.0] * lanes)
 
-    @intrinsic
     def sums_of(
         _: Any,
         pixels: Any,
@@ -293,7 +287,9 @@ def _tile_of_sums(lanes: int, span: int) -> Any:
             outers, inners, factors = map(array_from, (1, 3, 6))
             length, number = values[5], values[5].type
             starts = [builder.gep(image, [offset(outers, number(t))]) for t in range(TILE)]
-            last, *sums = (cgutils.alloca_once_value(builder, zeros) for _ in range(2 * TILE + 1))
+            last, *sums = (
+                cgutils.alloca_once_value(builder, zeros) for _ in range(span * TILE + 1)
+            )
             with cgutils.for_range(builder, length) as loop:
                 step = offset(inners, loop.index)
                 at = builder.gep(factors, [builder.mul(loop.index, number(LANES))])
@@ -302,7 +298,7 @@ def _tile_of_sums(lanes: int, span: int) -> Any:
                 builder.store(new, last)
                 for t, start in enumerate(starts):
                     pixel = _spread(builder, builder.load(builder.gep(start, [step])), lanes)
-                    for factor, own in zip(recent, sums[2 * t :], strict=False):
+                    for factor, own in zip(recent, sums[span * t :], strict=False):
                         product = builder.fmul(pixel, factor, flags=_FUSE)
                         builder.store(builder.fadd(builder.load(own), product, flags=_FUSE), own)
             widen = _constant(_INT, list(range(LANES)))
@@ -311,7 +307,9 @@ def _tile_of_sums(lanes: int, span: int) -> Any:
 
         return _operation(result, kinds, emit)
 
-    return sums_of
+    # Code on disk is linked by the names of its arguments' types, and a tile is such an argument.
+    sums_of.__name__ += f"_{lanes}_{span}"
+    return intrinsic(sums_of)
 
 
 singles, narrow_singles, pairs, narrow_pairs = (
