@@ -10,6 +10,8 @@ from pathlib import Path
 import torch
 
 Job = Callable[[], object]
+# Seconds. A shorter job is run twice, as the threads of the job before it spin on for a while.
+LONG_JOB = 2
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,8 @@ def in_turns(jobs: dict[str, Job], settings: Settings) -> dict[str, float]:
     def undisturbed(job: Job) -> float:
         if isinstance(job, SelfTimed):
             return job()
-        seconds(job, settings.device)  # one library's threads spin on for a while after its turn
-        return seconds(job, settings.device)
+        first = seconds(job, settings.device)
+        return first if first > LONG_JOB else seconds(job, settings.device)
 
     rounds = [list(map(undisturbed, jobs.values())) for _ in range(settings.repeats)]
     return dict(zip(jobs, map(statistics.median, zip(*rounds, strict=True)), strict=True))
