@@ -64,7 +64,7 @@ def _iteration(
     kernel: str,
 ) -> Job:
     """Each call runs the next iteration of the first stage that uses the background."""
-    variance = workload.variance and background.source is not None
+    variance = workload.variance and isinstance(background, Natural | Clutter)
     options = mlgen.FitOptions(
         max_iter=WARM_UP,
         tol=0,
