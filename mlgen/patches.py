@@ -85,7 +85,7 @@ class Patches:
 
     def sizes(self) -> Tensor:
         """(N, 2) each patch's height and width."""
-        return self.in_order([torch.tensor(g.size).expand(len(g), 2) for g in self.groups])
+        return self.in_order([torch.tensor(g.size).repeat(len(g), 1) for g in self.groups])
 
     def saved_sizes(self) -> Tensor:
         """(N, 2) the same, before any resizing on reading."""

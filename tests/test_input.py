@@ -234,3 +234,11 @@ def test_bad_files_are_named_in_one_line(tmp_path, name, write, words):
         mlgen.read_patches(tmp_path / name)
     assert str(tmp_path / name) in str(refusal.value)
     assert "\n" not in str(refusal.value)
+
+
+def test_patches_of_one_size_have_that_median_size(tmp_path):
+    """A detector's default size is this median, and torch's misreads a broadcast tensor."""
+    np.save(tmp_path / "crops.npy", np.random.default_rng(0).random((300, 12, 9)))
+    files = mlgen.read_patches(tmp_path / "crops.npy")
+    for sizes in (files.sizes(), files.original_sizes):
+        assert sizes.median(0).values.tolist() == [12, 9]
