@@ -4,15 +4,20 @@ import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
-import numpy as np
 import torch
 
 from mlgen.errors import InputError
 
+
+class HasBytes(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
 Key = TypeVar("Key", bound=Hashable)
-Arrays = TypeVar("Arrays", bound=tuple[np.ndarray, ...])
+Arrays = TypeVar("Arrays", bound=tuple[HasBytes, ...])
 
 
 @dataclass(frozen=True)
