@@ -100,7 +100,7 @@ def _read_stack(source: Path, target: Size | None, key: str | None) -> PatchFile
     names = Numbers(sum(map(len, parts)))
     if len(parts) == 1 and target in (None, parts[0].shape[2:]):
         patches = Patches.of_stack(parts[0])
-        sizes = torch.tensor(parts[0].shape[2:]).repeat(len(names), 1)
+        sizes = patches.sizes()
     else:
         patches, sizes = _collect(parts, len(names), target)
     return PatchFiles(patches, source, names[:] if len(names) <= MAX_LISTED else names, sizes)

@@ -110,7 +110,7 @@ def geometry_of(layout: Layout, support: Support, size: Size) -> Geometry:
     starts = position(layout.rows.first + down, layout.columns.first + across)
     span, slots, n_warps = support.span, support.slots, len(layout.warps.boxes)
     with_gaps = np.zeros(support.length, np.int32)
-    with_gaps[slots + span - 1] = offsets + span - 1
+    with_gaps[slots + span - 1] = offsets + span - 1  # only the gaps keep this
     with_gaps[slots] = offsets
     return Geometry(
         span=np.intp(span),
