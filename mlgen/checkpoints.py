@@ -4,24 +4,29 @@ import copy
 import io
 import pickle
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.serialization import config as serialization
 
 from mlgen.compositions.library import CompositionLibrary
 from mlgen.compositions.primitives import GaborEdges, GradientEdgels, OwnPoints
+from mlgen.configured import SETTINGS_KEY
 from mlgen.detected import TemplateDetections
 from mlgen.errors import InputError, first_line
 from mlgen.files import PathLike, write_atomically
+from mlgen.migrations import MIGRATIONS
 from mlgen.templates.backgrounds import GRF, IID, Recorded
 from mlgen.templates.base import TemplateModel
 from mlgen.templates.detector import Detector
-from mlgen.templates.model import TemplateMixture
+from mlgen.templates.model import FRONT_ENDS, TemplateMixture
 from mlgen.templates.principal import PrincipalTemplates
 
 FORMAT = "mlgen"
-VERSION = 1
+VERSION = 2
 Model = TemplateModel | CompositionLibrary
 KINDS: dict[str, type[Model]] = {
     "composition_library": CompositionLibrary,
@@ -48,9 +53,15 @@ def load(path: PathLike) -> Model:
     checkpoint = read(path)
     if checkpoint.get("kind") not in KINDS:
         raise InputError(f"{path} holds a kind of model that this mlgen lacks; upgrade mlgen")
-    try:
+    with _damage_reported(path):
         return _restore(checkpoint)
-    except (KeyError, StopIteration, TypeError, RuntimeError, ValueError) as error:
+
+
+@contextmanager
+def _damage_reported(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, StopIteration, TypeError, RuntimeError, ValueError) as error:
         raise InputError(
             f"{path} is damaged ({first_line(error)}); use another copy, or train again"
         ) from error
@@ -67,8 +78,9 @@ def _restore(checkpoint: dict[str, Any]) -> Model:
         else:
             model, background = kind.from_config(config), dict(checkpoint["background"])
             model.background = BACKGROUNDS[background.pop("name")](**background)
-    model.to(next(iter(checkpoint["state_dict"].values())).dtype)
-    model.load_state_dict(checkpoint["state_dict"])
+    tensors = {name: v for name, v in checkpoint["state_dict"].items() if name != SETTINGS_KEY}
+    model.to(next(iter(tensors.values())).dtype)
+    model.load_state_dict(tensors)
     model.metadata = checkpoint["metadata"]
     _check_finite(model)
     return model
@@ -76,9 +88,17 @@ def _restore(checkpoint: dict[str, Any]) -> Model:
 
 def describe(model: Model) -> dict[str, Any]:
     """A model as the contents of a checkpoint."""
-    kind = next((name for name, kind in KINDS.items() if isinstance(model, kind)), None)
+    kind = next((name for name, kind in KINDS.items() if type(model) is kind), None)
     if kind is None:
-        raise InputError(f"cannot save a {type(model).__name__}; pass the mlgen model inside it")
+        raise InputError(
+            f"cannot save a {type(model).__name__}, as a checkpoint holds no code; "
+            "pass the mlgen model inside it, or save its state_dict with torch.save"
+        )
+    if isinstance(model, TemplateMixture) and type(model.front_end) not in FRONT_ENDS.values():
+        raise InputError(
+            f"cannot save the front end {type(model.front_end).__name__}, as a checkpoint holds "
+            "no code; save the model's state_dict with torch.save"
+        )
     _check_finite(model)
     extra: dict[str, Any] = {}
     if isinstance(model, TemplateModel):
@@ -109,9 +129,10 @@ def describe(model: Model) -> dict[str, Any]:
 
 def write(checkpoint: dict[str, Any], path: PathLike) -> None:
     buffer = io.BytesIO()
-    torch.save(checkpoint, buffer)
+    with serialization.patch({"save.compute_crc32": True}):
+        torch.save(checkpoint, buffer)
     try:
-        torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
+        torch.load(io.BytesIO(buffer.getvalue()), "cpu", weights_only=True, mmap=False)
     except pickle.UnpicklingError:
         raise InputError(
             "model.metadata holds objects that could not be loaded safely; use only Python's own "
@@ -126,10 +147,12 @@ def read(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         try:
             # torch does not check the archive's checksums, so a flipped bit would load.
-            if zipfile.ZipFile(file).testzip() is not None:
-                raise zipfile.BadZipFile
+            archive = zipfile.ZipFile(file)
+            for member in archive.infolist():
+                if member.CRC:  # 0 if torch was told to compute none
+                    archive.read(member)
             file.seek(0)
-            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+            checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=False)
         except Exception as error:  # each kind of damage raises its own
             raise InputError(
                 f"{path} is truncated, damaged or not an mlgen checkpoint; "
@@ -146,6 +169,9 @@ def read(path: Path) -> dict[str, Any]:
             f"{path} has format version {checkpoint['version']}, newer than this mlgen's "
             f"{VERSION}; upgrade mlgen"
         )
+    with _damage_reported(path):
+        for version in range(checkpoint["version"], VERSION):
+            MIGRATIONS[version](checkpoint)
     return checkpoint
 
 

@@ -1,8 +1,9 @@
 """Where the two halves meet: a template model's detections as the primitives of compositions."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 
@@ -41,6 +42,16 @@ class TemplateDetections(Primitives):
     @property
     def n_types(self) -> int:  # type: ignore[override]
         return len(self.model.templates)
+
+    def get_settings(self) -> dict[str, Any]:
+        return super().get_settings() | {"model": self.model.state_dict()}
+
+    def with_settings(self, settings: dict[str, Any]) -> Self:
+        model = copy.deepcopy(self.model)
+        if "model" in settings:
+            saved = settings["model"].items()
+            model.load_state_dict({n: torch.tensor(v, dtype=torch.float64) for n, v in saved})
+        return super().with_settings(settings | {"model": model})
 
     def read(self, data: Any) -> Patches:
         return read_images(data)

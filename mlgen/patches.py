@@ -104,8 +104,10 @@ class Patches:
 
     def spread(self, count: int) -> Tensor:
         """An (N,) mask of up to ``count`` patches from across the set."""
-        every, numbers = max(1, len(self) // count), torch.arange(len(self))
-        return (numbers % every == 0) & (numbers < every * count)
+        mask = np.zeros(len(self), bool)
+        count = min(count, len(self))
+        mask[np.arange(count) * len(self) // max(1, count)] = True
+        return torch.from_numpy(mask)
 
     def describe(self, index: int) -> str:
         """What to call a patch in a message."""

@@ -52,6 +52,8 @@ def cases(count):
         "flat posterior": (random_model(4, (5, 5), shifts, 9, sigmas=SMOOTH), plain, NULL),
         "channels": (random_model(5, (4, 4), shifts, 3, 3), windows([(5, 6)], count, 3), None),
         "faint": (random_model(6, (4, 4), replace(shifts, overhang=1)), faint(count), None),
+        "published": (random_model(8, (5, 5), shifts, one_sided=False), plain, None),
+        "on its side": (random_model(9, (4, 5), Poses((1, 1.2), (0, 90), True, 1)), plain, None),
         "extreme gains": (random_model(7, (6, 7)), extreme, None),
     }
 
@@ -59,7 +61,9 @@ def cases(count):
 def layout_of(model, patches, device="cpu", dtype=torch.float32, **options):
     count, channels = model.templates.shape[:2]
     device, patches = torch.device(device), as_patches(patches)
-    return Layout(patches, model.warps, count, channels, device, dtype, **options)
+    return Layout(
+        patches, model.warps, count, channels, device, dtype, one_sided=model.one_sided, **options
+    )
 
 
 @torch.no_grad()

@@ -7,11 +7,13 @@ from scipy.ndimage import map_coordinates
 from scipy.special import logsumexp
 
 
-def warp(template, scale, degrees):
+def warp(template, scale, degrees, snap=False):
     """A (C, h, w) template scaled, then turned counter-clockwise, and cropped to its support.
 
     Returns the pixels and the support.
     """
+    if snap and degrees % 180 == 90:
+        template, degrees = np.rot90(template, int(degrees // 90), (1, 2)), 0
     _, h, w = template.shape
     reach = math.ceil(scale * (h + w))
     y, x = np.mgrid[-reach : h + reach, -reach : w + reach].astype(float)
@@ -49,7 +51,7 @@ def terms(model, patch):
         rate, own, prior_in_reach = p["rates"][m], {}, 0.0
         for z, scale in enumerate(poses.scales):
             for a, degrees in enumerate(poses.rotations):
-                pixels, support = warp(template, scale, degrees)
+                pixels, support = warp(template, scale, degrees, poses.tidy and poses.shifts)
                 bh, bw = support.shape
                 places = [
                     (t, c) for t in corners(height, bh, poses) for c in corners(width, bw, poses)
@@ -67,7 +69,7 @@ def terms(model, patch):
                         + math.log(rate / (1 - math.exp(-2 * rate)))
                         - rate * (1 - s)
                         + math.log(2 * math.pi * variance) / 2
-                        + s * s / (2 * variance)
+                        + (0 if model.one_sided and s < 0 else s * s / (2 * variance))
                     )
         result |= {key: value - math.log(prior_in_reach) for key, value in own.items()}
     return result

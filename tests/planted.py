@@ -59,10 +59,10 @@ def pair_up(model, templates):
     return partner, table[true, partner]
 
 
-def random_model(seed, size, poses=None, n_templates=3, channels=1, sigmas=None):
+def random_model(seed, size, poses=None, n_templates=3, channels=1, sigmas=None, **options):
     """A model with no two parameters alike, so that a mixed-up axis shows."""
     rng = np.random.default_rng(seed)
-    model = mlgen.TemplateMixture(n_templates, size, poses, channels)
+    model = mlgen.TemplateMixture(n_templates, size, poses, channels, **options)
     values = {
         "templates": textures(rng, n_templates * channels, size).reshape(model.templates.shape),
         "weights": rng.dirichlet(np.full(n_templates, 3)),

@@ -14,9 +14,10 @@ LAYERS = [
     {"cli", "__main__"},
     {"experiments", "reporting"},
     {"__init__", "backgrounds"},
-    {"data", "checkpoints", "detected"},
+    {"data", "checkpoints", "detected", "migrations"},
     {"templates", "compositions"},
-    {"devices", "errors", "files", "memory", "patches", "ranks", "storage"},
+    {"patches", "inputs", "outliers", "storage", "configured", "angles", "guest", "sums"}
+    | {"devices", "errors", "files", "memory", "ranks"},
 ]
 
 

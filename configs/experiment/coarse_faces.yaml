@@ -6,3 +6,4 @@ data:
   part: faces
 model:
   resolution: [10, 10]
+  one_sided: false

@@ -4,3 +4,5 @@ study:
   name: eyes
 data:
   part: eyes
+model:
+  one_sided: false

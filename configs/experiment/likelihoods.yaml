@@ -7,3 +7,5 @@ study:
   name: likelihoods
 data:
   part: eyes
+model:
+  one_sided: false

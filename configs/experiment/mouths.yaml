@@ -4,3 +4,5 @@ study:
   name: mouths
 data:
   part: mouths
+model:
+  one_sided: false

@@ -12,3 +12,4 @@ model:
   n_templates: 16
   size: [10, 10]
   variance: true
+  one_sided: false

@@ -12,3 +12,4 @@ data:
 model:
   n_templates: 16
   size: [15, 18]
+  one_sided: false

@@ -7,3 +7,5 @@ study:
   name: pca
 data:
   part: eyes
+model:
+  one_sided: false

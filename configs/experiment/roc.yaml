@@ -4,3 +4,5 @@ study:
   name: roc
 data:
   part: eyes
+model:
+  one_sided: false

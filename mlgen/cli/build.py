@@ -91,7 +91,7 @@ def _build_mixture(config: TrainConfig, patches: Patches, count: int) -> Templat
     front_end = FrontEnd() if model.resolution is None else Downsample(tuple(model.resolution))
     seen = front_end.output_size(patches.smallest)
     size = default_template_size(seen, poses) if model.size is None else model.size
-    return TemplateMixture(count, size, poses, 1, front_end, model.variance)
+    return TemplateMixture(count, size, poses, 1, front_end, model.variance, model.one_sided)
 
 
 def _build_detector(config: TrainConfig, patches: Patches, count: int) -> TemplateModel:
@@ -105,7 +105,8 @@ def _build_detector(config: TrainConfig, patches: Patches, count: int) -> Templa
         raise InputError(
             f"experiment={config.study.name} studies the paper's model; leave it or model= out"
         )
-    return Detector(count, model.size or patches.sizes().median(0).values.tolist())
+    size = model.size or patches.sizes().median(0).values.tolist()
+    return Detector(count, size, model.one_sided)
 
 
 def _build_principal(config: TrainConfig, patches: Patches, count: int) -> TemplateModel:
@@ -116,7 +117,7 @@ def _build_principal(config: TrainConfig, patches: Patches, count: int) -> Templ
         )
     if config.study.name not in (None, "pca"):
         raise InputError(f"experiment={config.study.name} needs a mixture; use model=correlation")
-    return PrincipalTemplates(count, model.size or patches.smallest)
+    return PrincipalTemplates(count, model.size or patches.smallest, 1, model.one_sided)
 
 
 def build_backgrounds(

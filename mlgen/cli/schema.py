@@ -59,6 +59,7 @@ class ModelConfig:
     size: list[int] | None = None
     resolution: list[int] | None = None
     variance: bool = False
+    one_sided: bool = True
 
 
 @dataclass
@@ -67,6 +68,7 @@ class PosesConfig:
     rotations: list[float] = field(default_factory=lambda: [0.0])
     shifts: bool = False
     overhang: int = 0
+    tidy: bool = True
 
 
 @dataclass

@@ -16,6 +16,7 @@ from mlgen.compositions.parses import Parse, find_trees
 from mlgen.compositions.primitives import Primitives
 from mlgen.compositions.sampling import sample_points
 from mlgen.compositions.trees import unroll
+from mlgen.configured import ConfiguredModule
 from mlgen.devices import full_precision
 from mlgen.errors import InputError
 from mlgen.patches import Patches
@@ -25,7 +26,7 @@ MAX_GROUPINGS = 64
 MAX_SAMPLES = 10_000
 
 
-class CompositionLibrary(nn.Module):
+class CompositionLibrary(ConfiguredModule):
     """Turns images into pooled features or parse trees. ``mlgen.compose`` learns one.
 
     Images are an (N, H, W) or (N, 1, H, W) stack, or a list or ``Dataset`` of any sizes. With
@@ -89,8 +90,15 @@ class CompositionLibrary(nn.Module):
         return sample_points(self.layers, n, clutter, draws)
 
     def get_config(self) -> dict[str, Any]:
-        """Plain values from which ``from_config`` makes layers of the same shape."""
         return {"layers": [{"size": len(layer), **asdict(layer.scale)} for layer in self.layers]}
+
+    def get_settings(self) -> dict[str, Any]:
+        return self.get_config() | {"primitives": self.primitives.get_settings()}
+
+    def configure_(self, config: dict[str, Any]) -> None:
+        self.primitives = self.primitives.with_settings(config["primitives"])
+        for layer, saved in zip(self.layers, config["layers"], strict=False):
+            layer.scale = Scale(**{key: value for key, value in saved.items() if key != "size"})
 
     @classmethod
     def from_config(cls, config: dict[str, Any], primitives: Primitives) -> Self:

@@ -1,5 +1,6 @@
 """The bottom of a hierarchy: typed points from images, or the user's own."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -53,6 +54,18 @@ class Primitives(ABC):
     def fitted(self, data: Patches) -> Self:
         """With the settings that were left out measured from the data."""
         return self
+
+    def get_settings(self) -> dict[str, Any]:
+        """The kind, and those of its fields that are plain numbers."""
+        numbers = {key: v for key, v in vars(self).items() if isinstance(v, int | float)}
+        return {"name": type(self).__qualname__, **numbers}
+
+    def with_settings(self, settings: dict[str, Any]) -> Self:
+        fields = dict(settings)
+        if (name := fields.pop("name")) != type(self).__qualname__:
+            raise InputError(f"the saved library's primitives are {name}; give this one the same")
+        vars(changed := copy.copy(self)).update(fields)
+        return changed
 
 
 @dataclass(frozen=True)

@@ -112,7 +112,7 @@ class Contest:
         for name in PAPER_BACKGROUNDS:
             yield name, fitted.refit(patches, self.backgrounds[name])(everything)
 
-        principal = PrincipalTemplates(count, training.shape[2:])
+        principal = PrincipalTemplates(count, training.shape[2:], 1, fitted.model.one_sided)
         principal.fit_(patches, natural, self.seed, fitted.options.device)
         yield "pca", principal(everything)
 

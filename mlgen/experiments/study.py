@@ -35,7 +35,7 @@ class Fitted:
 
     def refit(self, patches: Patches, background: Background, **changes: Any) -> TemplateMixture:
         """A new mixture of the same shape, with ``changes`` to the options."""
-        model = TemplateMixture.from_config(self.mixture.get_config())
+        model = self.mixture.untrained(len(self.model.templates))
         EM(model, patches, background, replace(self.options, **changes)).finish()
         return model
 

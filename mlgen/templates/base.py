@@ -1,12 +1,13 @@
 """What every model that is made of templates has."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from mlgen.configured import ConfiguredModule
 from mlgen.errors import InputError
 from mlgen.memory import Memory
 from mlgen.patches import Patches, PatchesLike, Size, format_size
@@ -17,17 +18,22 @@ from mlgen.templates.sphere import standardize
 MAX_TEMPLATE_NUMBERS = 2**25
 
 
-class TemplateModel(nn.Module, ABC):
+class TemplateModel(ConfiguredModule):
     """A module that scores patches by ``log p(y) / p0(y)``, from correlations with templates.
 
     Attributes:
         templates: (M, C, h, w) parameter; each has zero mean and unit norm.
+        one_sided: whether a negative correlation can only lower the score. If not, the score is
+            the paper's, under which a photographic negative can beat the background.
         background: what ``sample`` draws on. ``fit`` sets it, and it is saved with the model.
         metadata: plain values that are saved with the model.
     """
 
-    def __init__(self, n_templates: int, size: Sequence[int], channels: int) -> None:
+    def __init__(
+        self, n_templates: int, size: Sequence[int], channels: int, one_sided: bool
+    ) -> None:
         super().__init__()
+        self.one_sided = bool(one_sided)
         if n_templates < 1 or channels < 1:
             key = "model.n_templates" if n_templates < 1 else "channels"
             raise InputError(f"{key} must be 1 or more")
@@ -58,9 +64,13 @@ class TemplateModel(nn.Module, ABC):
     def sample(self, n: int, seed: int = 0) -> Tensor:
         """(n, C, H, W) standardized samples: exact under ``IID``, otherwise approximate."""
 
-    @abstractmethod
     def get_config(self) -> dict[str, Any]:
-        """Plain values from which ``from_config`` makes a model of the same shape."""
+        count, channels = self.templates.shape[:2]
+        shape = {"n_templates": count, "size": self.size, "channels": channels}
+        return shape | {"one_sided": self.one_sided}
+
+    def configure_(self, config: dict[str, Any]) -> None:
+        self.one_sided = config["one_sided"]
 
     @classmethod
     @abstractmethod

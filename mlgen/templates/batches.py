@@ -32,13 +32,13 @@ def step_size(done: int) -> float:
     return FIRST_STEP / (1 + done / HALF_LIFE)
 
 
-def blend(old: Parameters, new: Parameters, step: float) -> Parameters:
+def blend(old: Parameters, new: Parameters, step: float, may_negate: bool = True) -> Parameters:
     """As if the statistics were averaged: a template moves by its share of the patches."""
     dtype, old, new = old.templates.dtype, old.map(Tensor.double), new.map(Tensor.double)
     weights = torch.lerp(old.weights, new.weights, step)
     steps = step * new.weights / weights
-    # The batch may have negated a template, with its rate.
-    signs = torch.where((old.templates * new.templates).sum(IMAGE) < 0, -1, 1)
+    # Under the published score, the batch may have negated a template, with its rate.
+    signs = torch.where(((old.templates * new.templates).sum(IMAGE) < 0) & may_negate, -1, 1)
     means = torch.lerp(mean_correlation(old.rates), signs * mean_correlation(new.rates), steps)
     templates = torch.lerp(
         old.templates, signs.view(-1, 1, 1, 1) * new.templates, steps.view(-1, 1, 1, 1)

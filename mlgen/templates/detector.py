@@ -11,6 +11,7 @@ from mlgen.errors import InputError
 from mlgen.memory import Memory
 from mlgen.patches import Patches, PatchesLike, as_patches, resize
 from mlgen.templates.backgrounds import Background, Clutter
+from mlgen.templates.front_ends import FrontEnd
 from mlgen.templates.gradients import OrientedGradients
 from mlgen.templates.inference import Placements, cut_at
 from mlgen.templates.model import TemplateMixture
@@ -30,6 +31,7 @@ class Detector(TemplateMixture):
 
     Args:
         size: the crops' usual (height, width), which sets the shape of the boxes.
+        one_sided: as for ``TemplateMixture``.
 
     Attributes:
         templates: (M, 8, rows, columns) over the front end's cells.
@@ -43,7 +45,9 @@ class Detector(TemplateMixture):
     whitening: Tensor
     means: Tensor
 
-    def __init__(self, n_templates: int = N_TEMPLATES, size: Sequence[int] = (30, 40)) -> None:
+    def __init__(
+        self, n_templates: int = N_TEMPLATES, size: Sequence[int] = (30, 40), one_sided: bool = True
+    ) -> None:
         if len(size) != 2 or min(size) < 2 or max(size) > 10 * min(size):
             raise InputError(
                 f"model.size={list(size)}: a detector's crops are [height,width], each 2 or more "
@@ -51,7 +55,7 @@ class Detector(TemplateMixture):
             )
         front_end = OrientedGradients.for_crops((size[0], size[1]))
         cells, poses = front_end.output_size(front_end.resolution), Poses(shifts=True, overhang=1)
-        super().__init__(n_templates, cells, poses, front_end.channels, front_end)
+        super().__init__(n_templates, cells, poses, front_end.channels, front_end, False, one_sided)
         self.crop_size = self.patch_size = self.box_size = (size[0], size[1])
         self.register_buffer("means", torch.zeros(n_templates, 1, *front_end.resolution))
 
@@ -114,9 +118,13 @@ class Detector(TemplateMixture):
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"crop_size": self.crop_size}
 
+    def configure_(self, config: dict[str, Any]) -> None:
+        super().configure_(config)
+        self.crop_size = tuple(config["crop_size"])
+
     @classmethod
-    def shaped_by(cls, config: dict[str, Any]) -> Self:
-        return cls(config["n_templates"], config["crop_size"])
+    def shaped_by(cls, config: dict[str, Any], front_end: FrontEnd) -> Self:
+        return cls(config["n_templates"], config["crop_size"], config["one_sided"])
 
     def _aligned(
         self, patches: Patches, chunk_size: int | None = None, memory: Memory | None = None

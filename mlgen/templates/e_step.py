@@ -21,8 +21,8 @@ from mlgen.templates.variance import add_component, window_variances
 class Statistics:
     """Float64 sums over patches and places, with responsibilities r and correlations s.
 
-    A term is convex in s, so its tangent is a lower bound. ``c = r * (rate + s / variance)`` is
-    the weighted slope of that tangent, and the M step raises the sum of ``c * s``.
+    A term is convex in s, so its tangent is a lower bound. ``c`` is r times the slope of that
+    tangent, and the M step raises the sum of ``c * s``.
     """
 
     log_ratio: Tensor  # ()

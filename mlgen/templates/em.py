@@ -98,6 +98,7 @@ class EM:
                 dtype,
                 chunk_size,
                 self.options.memory,
+                model.one_sided,
             )
             moment = None
             if exact:

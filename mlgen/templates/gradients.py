@@ -6,7 +6,7 @@ what lies beyond the crop's edge.
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -45,6 +45,12 @@ class OrientedGradients(FrontEnd):
     mean: Tensor = field(repr=False)
     whitening: Tensor = field(repr=False)
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "resolution", tuple(self.resolution))
+        for name in ("mean", "whitening"):  # lists, if they come from a ``state_dict``
+            if not isinstance(value := getattr(self, name), Tensor):
+                object.__setattr__(self, name, torch.tensor(value, device="cpu"))
+
     @classmethod
     def for_crops(cls, size: Size) -> "OrientedGradients":
         zoom = math.sqrt(WORKING_PIXELS / math.prod(size))
@@ -75,9 +81,6 @@ class OrientedGradients(FrontEnd):
         of_centre = whitening.unflatten(0, (DIRECTIONS, -1))[:, NEIGHBOURHOOD**2 // 2]
         shape = (DIRECTIONS, DIRECTIONS, NEIGHBOURHOOD, NEIGHBOURHOOD)
         return replace(self, mean=mean, whitening=of_centre.reshape(shape).float().clone())
-
-    def as_dict(self) -> dict[str, Any]:
-        return {"name": self.name, "resolution": self.resolution}
 
     def output_size(self, size: Size) -> Size:
         return self.resolution[0] // CELL, self.resolution[1] // CELL

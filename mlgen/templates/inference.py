@@ -81,12 +81,17 @@ def posterior(parameters: Parameters, layout: Layout) -> Posterior:
 
     rows = layout.patches.gather(map(row, layout.chunks()))
     shape = (layout.n_templates, len(poses.scales), len(poses.rotations), down, across)
-    return Posterior(
-        rows[:, 1:].unflatten(1, shape).contiguous(),
-        y=rows.new_tensor(layout.rows.centres(down)),
-        x=rows.new_tensor(layout.columns.centres(across)),
-        null=rows[:, 0].clone(),
+    joint = rows[:, 1:].unflatten(1, shape).contiguous()
+    y, x = (
+        rows.new_tensor(layout.rows.centres(down)),
+        rows.new_tensor(layout.columns.centres(across)),
     )
+    if layout.rows.off_centre.any():  # then the places are half a pixel apart
+        between = rows.new_tensor(layout.rows.off_centre).view(*shape[1:3], 1, 1)
+        halves = joint.new_zeros(*joint.shape[:4], 2 * down, 2 * across)
+        halves[..., ::2, ::2], halves[..., 1::2, 1::2] = joint * between, joint * (1 - between)
+        joint, (y, x) = halves, (torch.stack([v - 0.5, v], 1).flatten() for v in (y, x))
+    return Posterior(joint, y, x, null=rows[:, 0].clone())
 
 
 @torch.no_grad()
@@ -124,8 +129,10 @@ def placements(warp: Tensor, down: Tensor, across: Tensor, layout: Layout) -> Pl
     """Turn the indices of warps and places into poses."""
     warps = torch.tensor(layout.warps.poses.warps, dtype=torch.float64, device=warp.device)
     scale, rotation = warps[warp].unbind(-1)
-    x = across.double() + float(layout.columns.centres(1)[0])
-    y = down.double() + float(layout.rows.centres(1)[0])
+    y, x = (
+        place + warps.new_tensor(axis.centres(1) - axis.off_centre / 2)[warp]
+        for place, axis in ((down, layout.rows), (across, layout.columns))
+    )
     return Placements(scale, rotation, x, y)
 
 

@@ -44,7 +44,8 @@ class Kernel(Protocol):
         """(N, P) merit, correlation, warp, place down and place across, group after group.
 
         A merit is the squared correlation, times the share of the warp that lies in the patch,
-        plus the place's entry in the (Y, X) ``penalties`` for the patch's size.
+        plus the place's entry in the (Y, X) ``penalties`` for the patch's size. A correlation
+        counts as no less than the layout's ``lowest``.
         """
 
     def driving(self, update: Update, repeats: bool) -> Update:
@@ -98,7 +99,7 @@ class TorchKernel:
                 penalty[: len(own), : own.shape[1], done : done + len(piece)] = own[..., None]
                 done += len(piece)
             penalty, covered = penalty.where(windows.allowed, -torch.inf), windows.counts / whole
-            found = [_best(batch, windows, covered, penalty) for batch in batches]
+            found = [_best(batch, windows, covered, penalty, layout.lowest) for batch in batches]
             results.append([torch.cat(values).T for values in zip(*found, strict=True)])
         return tuple(torch.cat(values) for values in zip(*results, strict=True))
 
@@ -114,9 +115,9 @@ class TorchKernel:
 
 
 def _best(
-    posed: PosedTemplates, windows: Windows, covered: Tensor, penalty: Tensor
+    posed: PosedTemplates, windows: Windows, covered: Tensor, penalty: Tensor, lowest: float
 ) -> tuple[Tensor, ...]:
-    correlations = correlate(posed, windows)[0]
+    correlations = correlate(posed, windows)[0].clamp_(min=lowest)
     merits = torch.addcmul(penalty, correlations.square(), covered).flatten(2, 3)
     place = merits.amax(0).argmax(1)
     at_place = place[None, :, None].expand(len(merits), -1, -1, -1)

@@ -44,6 +44,11 @@ class Axis:
         return (self.canvas - self.boxes) // 2
 
     @cached_property
+    def off_centre(self) -> np.ndarray:
+        """(V,) whether a warp's centre lies half a pixel before the canvas's."""
+        return (self.canvas - self.boxes) % 2 == 1
+
+    @cached_property
     def first(self) -> int:
         """Where the canvas starts, in patch pixels, at the first place."""
         if self.shifts:
@@ -72,7 +77,7 @@ class Axis:
     def kept(self) -> np.ndarray:
         """(V, J, canvas) which canvas pixels survive each trim."""
         start = self.margins[:, None] + self.trims[:, 0]
-        stop = self.canvas - self.margins[:, None] - self.trims[:, 1]
+        stop = (self.margins + self.boxes)[:, None] - self.trims[:, 1]
         pixels = np.arange(self.canvas)
         return (start[..., None] <= pixels) & (pixels < stop[..., None])
 
@@ -125,6 +130,10 @@ class Layout:
 
     Args:
         chunk_size: the most patches in a chunk. Left out, ``memory`` alone decides.
+        one_sided: the model's.
+
+    Attributes:
+        lowest: the correlation below which being unlike the background earns nothing.
     """
 
     def __init__(
@@ -137,8 +146,10 @@ class Layout:
         dtype: torch.dtype,
         chunk_size: int | None = None,
         memory: Memory | None = None,
+        one_sided: bool = True,
     ) -> None:
         self.patches = patches
+        self.one_sided, self.lowest = one_sided, 0.0 if one_sided else -1.0
         self.n_templates, self.channels = n_templates, channels
         self.device = device
         self.dtype = torch.promote_types(dtype, torch.float32)

@@ -26,7 +26,9 @@ LOWEST_EXPONENT = -40.0
 class Coefficients:
     """What every chunk needs of the parameters. For correlation s over k pixels, a term is
 
-    ``offset + rate * s + curvature * k * s**2 - log(k) / 2 - log(number of places)``.
+    ``offset + rate * s + curvature * k * max(s, lowest) * s - log(k) / 2 - log(places)``,
+
+    where ``lowest`` is the layout's.
     """
 
     posed: PosedTemplates
@@ -74,14 +76,15 @@ class Terms:
     windows: Windows
     correlations: Tensor
     factors: Tensor  # from inner product to correlation
-    gains: Tensor  # rate + curvature * k * s, which times s is the part that depends on s
+    gains: Tensor  # which times s is the part of a term that depends on s
     log_joint: Tensor  # log p(patch, template, pose) / p0(patch); -inf where a warp may not sit
 
 
 def chunk_terms(coefficients: Coefficients, chunk: Chunk, layout: Layout) -> Terms:
     windows = cut_windows(chunk, layout)
     correlations, factors = correlate(coefficients.posed, windows)
-    gains = (correlations * windows.counts).mul_(coefficients.curvatures).add_(coefficients.rates)
+    bent = correlations.clamp(min=layout.lowest).mul_(windows.counts)
+    gains = bent.mul_(coefficients.curvatures).add_(coefficients.rates)
 
     places = windows.allowed.sum((2, 3), keepdim=True, dtype=layout.dtype)
     per_window = -0.5 * windows.counts.log() - places.log()

@@ -41,8 +41,10 @@ def m_step(
 
     if move_templates:
         step = step_templates(old.templates, statistics, layout)
-        rates = step_rates(old.rates, means, step.gains / counts, step.distances)
-        # Negating a template and its rate changes no score, and undoes a photographic negative.
+        best = solve_rate(means.clamp(min=layout.lowest))
+        rates = step_rates(old.rates, best, means, step.gains / counts, step.distances)
+        # Only the published score lets a rate fall below 0. There, negating a template and its
+        # rate changes no score, and undoes a photographic negative.
         templates, rates = step.templates * rates.sign()[:, None, None, None], rates.abs()
     else:
         templates, rates = old.templates, solve_rate(means.clamp(min=0))
@@ -142,14 +144,16 @@ def _step_to_maximum(templates: Tensor, statistics: Statistics) -> TemplateStep:
     return TemplateStep(moved, gains.clamp(min=0), (moved - templates).flatten(1).norm(dim=1))
 
 
-def step_rates(rates: Tensor, means: Tensor, gains: Tensor, distances: Tensor) -> Tensor:
-    """Move each rate to the best one for ``means``, or as far towards it as is safe.
+def step_rates(
+    rates: Tensor, best: Tensor, means: Tensor, gains: Tensor, distances: Tensor
+) -> Tensor:
+    """Move each rate to the ``best`` one for ``means``, or as far towards it as is safe.
 
     ``means`` were measured before the templates moved, so they may be off by ``distances``.
     ``gains`` is what that move is known to have earned per patch.
     """
     fractions = _step_sizes(rates, largest=1, count=8)[:, None]
-    candidates = bound_rate(rates + fractions * (solve_rate(means) - rates))
+    candidates = bound_rate(rates + fractions * (best - rates))
     rise = feature_log_density(means, candidates) - feature_log_density(means, rates)
     safe = gains + rise >= (candidates - rates).abs() * distances
     longest = candidates.gather(0, safe.int().argmax(0, keepdim=True))[0]

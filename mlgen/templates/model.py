@@ -18,6 +18,7 @@ from mlgen.templates import inference
 from mlgen.templates.backgrounds import Background, Natural
 from mlgen.templates.base import TemplateModel, require_size
 from mlgen.templates.front_ends import Downsample, FrontEnd, Shape
+from mlgen.templates.gradients import OrientedGradients
 from mlgen.templates.inference import Matches, Placements, Posterior
 from mlgen.templates.layout import Layout, Piece
 from mlgen.templates.likelihood import Coefficients, chunk_terms, log_ratios
@@ -34,6 +35,7 @@ from mlgen.templates.warps import Warps
 
 MAX_POSED_NUMBERS = 2**25
 FALSE_ALARMS = 0.5  # a megapixel
+FRONT_ENDS = {kind.name: kind for kind in (FrontEnd, Downsample, OrientedGradients)}
 
 
 class TemplateMixture(TemplateModel):
@@ -50,6 +52,7 @@ class TemplateMixture(TemplateModel):
         front_end: what happens to a patch first, such as ``Downsample((10, 10))``.
         variance: add a component for patches without structure. Such a model is not blind to
             gain: it takes grey levels from 0 to 255.
+        one_sided: False gives the paper's score, under which negatives can score high.
 
     Attributes:
         weights: (M,) mixing probabilities.
@@ -82,8 +85,9 @@ class TemplateMixture(TemplateModel):
         channels: int = 1,
         front_end: FrontEnd | None = None,
         variance: bool = False,
+        one_sided: bool = True,
     ) -> None:
-        super().__init__(n_templates, size, channels)
+        super().__init__(n_templates, size, channels, one_sided)
         self.poses, self.front_end = poses or Poses(), front_end or FrontEnd()
         self.warps = Warps.build(self.size, self.poses)
         self._check_warps(n_templates * channels)
@@ -270,35 +274,49 @@ class TemplateMixture(TemplateModel):
             getattr(self, name).copy_(value)
 
     def get_config(self) -> dict[str, Any]:
-        count, channels = self.templates.shape[:2]
-        return {
-            "n_templates": count,
-            "size": self.size,
+        kind = type(self.front_end)
+        is_own = kind in FRONT_ENDS.values()
+        return super().get_config() | {
             "poses": asdict(self.poses),
-            "channels": channels,
-            "front_end": self.front_end.as_dict(),
+            "front_end": self.front_end.as_dict() if is_own else {"name": kind.__qualname__},
             "variance": self.null is not None,
             "patch_size": self.patch_size,
-            "box_size": self.box_size,
+            "box_size": tuple(map(float, self.box_size)),
             "calibration": self.calibration and vars(self.calibration),
         }
 
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
-        model = cls.shaped_by(config)
-        model.patch_size, model.box_size = config["patch_size"], config["box_size"]
-        model.calibration = config["calibration"] and Calibration(**config["calibration"])
-        return model
+    def configure_(self, config: dict[str, Any]) -> None:
+        super().configure_(config)
+        # Templates that were learned on pixels may be put behind any front end.
+        if config["front_end"]["name"] not in (FrontEnd.name, type(self.front_end).__qualname__):
+            self.front_end = front_end_from(config["front_end"])
+        if (poses := Poses(**config["poses"])) != self.poses:
+            self.poses, self.warps = poses, Warps.build(self.size, poses)
+        self.patch_size, self.box_size = tuple(config["patch_size"]), tuple(config["box_size"])
+        if (saved := config["calibration"]) is not None:
+            saved = Calibration(torch.as_tensor(saved["scores"], device="cpu"), saved["windows"])
+        self.calibration = saved
 
     @classmethod
-    def shaped_by(cls, config: dict[str, Any]) -> Self:
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        model = cls.shaped_by(config, front_end_from(config["front_end"]))
+        model.configure_(config)
+        return model
+
+    def untrained(self, n_templates: int) -> Self:
+        """A new model with this one's settings."""
+        return self.shaped_by(self.get_config() | {"n_templates": n_templates}, self.front_end)
+
+    @classmethod
+    def shaped_by(cls, config: dict[str, Any], front_end: FrontEnd) -> Self:
         return cls(
             config["n_templates"],
             config["size"],
             Poses(**config["poses"]),
             config["channels"],
-            front_end_from(config["front_end"]),
+            front_end,
             config["variance"],
+            config["one_sided"],
         )
 
     @torch.no_grad()
@@ -317,9 +335,14 @@ class TemplateMixture(TemplateModel):
         if not self.poses.shifts:
             require_size(patches, self.front_end.output_size(self.patch_size), channels)
         device, dtype = self.templates.device, self.templates.dtype
-        return Layout(patches, self.warps, count, channels, device, dtype, chunk_size, memory)
+        return Layout(
+            patches, self.warps, count, channels, device, dtype, chunk_size, memory, self.one_sided
+        )
 
 
 def front_end_from(saved: dict[str, Any]) -> FrontEnd:
-    kinds: dict[str, Any] = {kind.name: kind for kind in (FrontEnd, Downsample)}
-    return kinds[saved["name"]](**{key: value for key, value in saved.items() if key != "name"})
+    if saved["name"] not in FRONT_ENDS:
+        raise InputError(
+            f"the saved model's front end is a {saved['name']}; give this one the same"
+        )
+    return FRONT_ENDS[saved["name"]](**{key: v for key, v in saved.items() if key != "name"})

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mlgen.angles import distinct_turns
 from mlgen.errors import InputError
 
 SCALE_RANGE = (0.25, 4.0)
@@ -19,12 +20,15 @@ class Poses:
         rotations: degrees by which it is turned, counter-clockwise as displayed.
         shifts: whether it visits every place in a patch, or only the centre.
         overhang: how many pixels a warped template may reach past each edge of the patch.
+        tidy: whether angles that are the same turn, such as -180 and 180, count once, and
+            whether, with shifts, a template that is turned on its side lands on whole pixels.
     """
 
     scales: Sequence[float] = (1.0,)
     rotations: Sequence[float] = (0.0,)
     shifts: bool = False
     overhang: int = 0
+    tidy: bool = True
 
     def __post_init__(self) -> None:
         for key in ("scales", "rotations"):
@@ -32,6 +36,8 @@ class Poses:
             if not values or len(set(values)) < len(values) or not all(map(math.isfinite, values)):
                 raise InputError(f"poses.{key}={list(values)}: give distinct, finite numbers")
             object.__setattr__(self, key, values)
+        if self.tidy:
+            object.__setattr__(self, "rotations", distinct_turns(self.rotations))
         low, high = SCALE_RANGE
         if not all(low <= scale <= high for scale in self.scales):
             raise InputError(f"poses.scales={list(self.scales)}: keep them from {low} to {high}")

@@ -34,14 +34,17 @@ class PrincipalTemplates(TemplateModel):
         n_templates: the number of components.
         size: the (height, width) of the templates, and of the patches.
         channels: C.
+        one_sided: False gives the paper's score, under which negatives can score high.
 
     Attributes:
         feature_density: of the correlations of the category's patches.
         background_density: of the correlations of background patches.
     """
 
-    def __init__(self, n_templates: int, size: Sequence[int], channels: int = 1) -> None:
-        super().__init__(n_templates, size, channels)
+    def __init__(
+        self, n_templates: int, size: Sequence[int], channels: int = 1, one_sided: bool = True
+    ) -> None:
+        super().__init__(n_templates, size, channels, one_sided)
         if not n_templates + 2 < math.prod(self.size) * channels <= MAX_PIXELS:
             raise InputError(
                 f"{n_templates} principal templates of {format_size(size)} need from "
@@ -95,7 +98,15 @@ class PrincipalTemplates(TemplateModel):
             yield correlations(chunk.to(device), self.templates)
 
     def _log_ratios(self, features: Tensor) -> Tensor:
-        ratios = self.feature_density(features) - self.background_density(features)
+        held, density = features, self.feature_density
+        if self.one_sided:
+            # Below both 0 and the category's own patches, the first correlation costs what the
+            # category's tail says. The background's tail, which may be thinner, has no say.
+            floor = density.knots[0, 0].clamp(max=0).to(features)
+            held = torch.cat([features[:, :1].maximum(floor), features[:, 1:]], 1)
+        ratios = density(held) - self.background_density(held)
+        if self.one_sided:
+            ratios = ratios + (density.log_marginals(features) - density.log_marginals(held))[:, 0]
         return ratios.to(torch.promote_types(self.templates.dtype, torch.float32))
 
     @torch.no_grad()
@@ -134,10 +145,6 @@ class PrincipalTemplates(TemplateModel):
             self.feature_density.fit_(self.features(patches.take(every)))
             self.background_density.fit_(self.features(sample.patches))
         self.background = background.portable(sample)
-
-    def get_config(self) -> dict[str, Any]:
-        count, channels = self.templates.shape[:2]
-        return {"n_templates": count, "size": self.size, "channels": channels}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:

@@ -46,7 +46,7 @@ class Scorer(nn.Module):
         framed = layout.frame(numbers, chunk.anchors.shape[:2]).movedim(0, -1)
         pixels = unfold_windows(framed, layout.warps.canvas).flatten(0, 2).flatten(1).T
         anchors = layout.anchors(numbers, chunk.anchors.shape[:2]).flatten()
-        posed = coefficients.posed
+        posed, self.lowest = coefficients.posed, layout.lowest
 
         def by_place(values: Tensor) -> Tensor:
             return values.flatten(2).permute(2, 0, 1)
@@ -85,6 +85,7 @@ class Scorer(nn.Module):
         energy = (windows.square() @ self.support)[..., None] - sums.square() / self.counts
         products = (windows @ self.filters).unflatten(2, self.means.shape[1:]) - self.means * sums
         s = products * self.factors * inverse_norm(energy)
-        terms = (self.offsets + s * (self.rates + self.curvatures * s)).flatten(1)
+        gains = self.rates + self.curvatures * s.clamp(min=self.lowest)
+        terms = (self.offsets + s * gains).flatten(1)
         best = terms.amax(1, keepdim=True)
         return best[:, 0] + (terms - best).exp().sum(1).log()

@@ -53,7 +53,7 @@ def choose_n_templates(
 
     def held_out(count: int) -> Iterator[Tensor]:
         for held in folds:
-            trial = type(model).from_config(model.get_config() | {"n_templates": count})
+            trial = model.untrained(count)
             em = EM(trial, patches.select(used & ~held), shared, options)
             em.finish(calibrate=False)
             with torch.no_grad():

@@ -89,7 +89,8 @@ class Updates:
         # The batch's own weights say how much it knows of each template, even if they are held.
         free = replace(stage, held=tuple(name for name in stage.held if name == "templates"))
         total, of_batch = self._from(part, free, old)
-        new = _holding(stage, old, blend(old, of_batch, step_size(len(so_far.log_ratios))))
+        step = step_size(len(so_far.log_ratios))
+        new = _holding(stage, old, blend(old, of_batch, step, not part.one_sided))
         if stage.exact:
             assert self.moment is not None
             new = replace(new, sigmas=self.moment.sigmas(new.templates))

@@ -50,7 +50,7 @@ class Warps:
 
     size: Size
     poses: Poses
-    boxes: list[Size]  # of each support, centred on the canvas
+    boxes: list[Size]  # of each support; centred on the canvas, or half a pixel before that
     grid: Tensor  # (V, canvas height, canvas width, 2): positions in the template, from -1 to 1
     support: Tensor  # (V, canvas height, canvas width), float64
 
@@ -61,7 +61,9 @@ class Warps:
                 f"a template of {format_size(size)} is outside the limits (2x2 to "
                 f"{MAX_TEMPLATE_PIXELS:,} pixels); set data.size or model.size, such as [32,32]"
             )
-        canvas = _enclosing_canvas(size, poses)
+        mixed_parity = poses.tidy and poses.shifts and sum(size) % 2 == 1
+        snapped = [mixed_parity and rotation % 180 == 90 for _, rotation in poses.warps]
+        canvas = _enclosing_canvas(size, poses, spare=any(snapped))
         if math.prod(canvas) * len(poses.warps) > MAX_WARPED_PIXELS:
             raise InputError(
                 f"{len(poses.warps)} warps of a {format_size(size)} template take more than "
@@ -69,6 +71,9 @@ class Warps:
             )
         scales, rotations = torch.tensor(poses.warps, dtype=torch.float64, device="cpu").T
         offsets = affine_grid(canvas, 1 / scales, -rotations)
+        if any(snapped):
+            between = affine_grid((canvas[0] + 1, canvas[1] + 1), 1 / scales, -rotations)
+            offsets[snapped] = between[snapped][:, 1:, 1:]
         half = offsets.new_tensor(size[::-1]) / 2
         support = (offsets.abs() < half - 1e-6).all(-1)
         heights, widths = support.any(2).sum(1).tolist(), support.any(1).sum(1).tolist()
@@ -127,7 +132,7 @@ class Warps:
         return canvases.addcmul_(support, canvases.sum(IMAGE, keepdim=True) / count, value=-1)
 
 
-def _enclosing_canvas(size: Size, poses: Poses) -> Size:
+def _enclosing_canvas(size: Size, poses: Poses, spare: int) -> Size:
     """A canvas that holds every warp, with the template's parity so that no warp is off-centre."""
 
     def side(along: int, across: int) -> int:
@@ -136,7 +141,7 @@ def _enclosing_canvas(size: Size, poses: Poses) -> Size:
             for scale in poses.scales
             for angle in map(math.radians, poses.rotations)
         )
-        return along + 2 * math.ceil((reach - along) / 2)
+        return along + 2 * (math.ceil((reach - along) / 2) + spare)
 
     return side(*size), side(*size[::-1])
 

@@ -1,7 +1,7 @@
 """Miss rates on crops, at 1% false alarms."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -39,9 +39,10 @@ class Methods:
 
     def train(self, crops: Tensor) -> dict[str, Scores]:
         resolution = OrientedGradients.for_crops(self.size).resolution
+        published = partial(TemplateMixture, 8, self.size, one_sided=False)
         return {
-            "correlation": _fit(TemplateMixture(8, self.size), crops, self.natural, "distinct"),
-            "correlation, exact": _fit(TemplateMixture(8, self.size), crops, self.clutter, "exact"),
+            "correlation": _fit(published(), crops, self.natural, "distinct"),
+            "correlation, exact": _fit(published(), crops, self.clutter, "exact"),
             "detector, distinct": _fit(Detector(size=self.size), crops, self.clutter, "distinct"),
             "detector": _fit(Detector(size=self.size), crops, self.clutter, "exact"),
             "HOG": self._svm(crops, self.size),

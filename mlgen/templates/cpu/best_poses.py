@@ -15,6 +15,7 @@ def find_best(
     filters: Any,
     covered: Any,
     penalties: Any,
+    lowest: float,
     batch: int,
     starts: Any,
     products: Any,
@@ -22,7 +23,8 @@ def find_best(
 ) -> None:
     """Raise ``best``, which is (3, patches, blocks, LANES): merit, correlation and window.
 
-    A window's merit is ``penalty + covered * correlation ** 2``.
+    A window's merit is ``penalty + covered * correlation ** 2``, where the correlation is no
+    less than ``lowest``.
     """
     bounds, blocks = geometry.window_bounds, filters.blocks
     table, plane = len(filters.means) // blocks, packed.patches * blocks * LANES
@@ -43,6 +45,7 @@ def find_best(
                         overlap = block * table + geometry.overlaps[w] * LANES
                         product = load(products, cell * LANES)
                         s = correlation(product, packed, origin + window, filters, overlap)[0]
+                        s = larger(s, lowest)
                         own = penalties[w] + covered[w] * s * s
                         found = where_above(own, merit, s, found)
                         which = where_above(own, merit, window, which)

@@ -56,7 +56,9 @@ class CpuKernel:
                 geometry = self.geometry(task.piece.group.size)
                 places = geometry.window_bounds[1:] - geometry.window_bounds[:-1]
                 fits, cutoff = (places > 0).tobytes(), DROPPED / (len(geometry.starts) * count)
-                terms = Terms(offsets_for(fits), rates, curvatures, constants, math.log(cutoff))
+                terms = Terms(
+                    offsets_for(fits), rates, curvatures, part.lowest, constants, math.log(cutoff)
+                )
                 batch = batch_length(geometry, filters.blocks, len(task.piece))
                 source = NO_SOURCE if task.packed else self.tasks.source(task)
                 packed = task.packed or empty_pack(batch, geometry, null is not None)
@@ -106,9 +108,8 @@ class CpuKernel:
             starts, products = np.empty(room, np.int32), aligned(room, np.float32)
             best = np.zeros((3, packed.patches, filters.blocks * LANES), np.float32)
             best[0] = NEVER
-            find_best(
-                geometry, packed, filters, covered, penalty, batch, starts, products, best.ravel()
-            )
+            merits = (covered, penalty, self.layout.lowest)
+            find_best(geometry, packed, filters, *merits, batch, starts, products, best.ravel())
             merit, correlation, which = best[..., :count]
             return merit, correlation, *(v[which.astype(int)] for v in (warp, down, across))
 

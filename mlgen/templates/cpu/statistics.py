@@ -48,6 +48,7 @@ class Terms(NamedTuple):
     offsets: np.ndarray  # rows are warps
     rates: np.ndarray
     curvatures: np.ndarray
+    lowest: float
     null: np.ndarray  # by ``variance.Constants``; empty without the component
     cutoff: float  # the log of the smallest term that is kept, relative to the best
 
@@ -132,7 +133,7 @@ def _score(
                     overlap = block * table + geometry.overlaps[w] * LANES
                     product = load(scores, cell * LANES)
                     s = correlation(product, packed, origin + window, filters, overlap)[0]
-                    gain = rate + curvature * geometry.counts[w] * s
+                    gain = rate + curvature * geometry.counts[w] * larger(s, terms.lowest)
                     term = offset + geometry.log_priors[w] + gain * s
                     store(scores, cell * LANES, s)
                     store(scratch.terms, cell * LANES, term)
@@ -253,7 +254,7 @@ def _add_up(
                         _add_by_overlap(sums, overlap, means, alignment, mass)
                         overlap = block * table + geometry.overlaps[w] * LANES
                         means = alignment = mass = single(0)
-                    slope = r * (rate + steepness * geometry.counts[w] * s)
+                    slope = r * (rate + steepness * geometry.counts[w] * larger(s, terms.lowest))
                     weight = slope * load(filters.inverse_norms, overlap)
                     weight = weight * packed.inverse_norms[index]
                     means += weight * (packed.sums[index] / geometry.counts[w])

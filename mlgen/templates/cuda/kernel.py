@@ -41,6 +41,7 @@ class CudaKernel(TorchKernel):
             layout.memory.half(torch.device("cpu")), partial(segments_of, layout, counts)
         )
         self._work: list[Work] | None = None
+        self.lowest = torch.full((1,), layout.lowest, dtype=torch.float32, device=layout.device)
 
         warp, *pixel = layout.support_pixels()
         number = np.arange(len(warp)) - np.searchsorted(warp, warp)
@@ -114,6 +115,7 @@ class CudaKernel(TorchKernel):
             *(work.table, work.constants, work.places, work.pixels, self.support, *tables),
             self._padded(offsets, NEVER),
             *(self._padded(v.flatten()) for v in (coefficients.rates, coefficients.curvatures)),
+            self.lowest,
         )
         sizes = (self.layout.channels, self.n_pixels, ROWS, STEP, self.lanes)
 

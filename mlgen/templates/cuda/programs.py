@@ -49,7 +49,7 @@ def _terms(
     job, window, pixels, support, model, count, log_prior,
     PIXELS: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr, LANES: tl.constexpr,
 ):  # fmt: skip
-    filters, means, inverse_norms, offsets, rates, curvatures = model
+    filters, means, inverse_norms, offsets, rates, curvatures, lowest = model
     stride = tl.num_programs(1) * LANES
     lanes = tl.program_id(1) * LANES + tl.arange(0, LANES)
     filters += tl.load(job + WARP) * PIXELS * stride + lanes[None, :]
@@ -70,7 +70,8 @@ def _terms(
     overlap = tl.load(job + OVERLAP) * stride + lanes
     factors = inverse[:, None] * tl.load(inverse_norms + overlap)[None, :]
     s = (products - sums[:, None] * tl.load(means + overlap)[None, :]) * factors
-    rate, bend = tl.load(rates + lanes)[None, :], tl.load(curvatures + lanes)[None, :] * count * s
+    rate = tl.load(rates + lanes)[None, :]
+    bend = tl.load(curvatures + lanes)[None, :] * count * tl.maximum(s, tl.load(lowest))
     offset = tl.load(offsets + tl.load(job + PATTERN) * stride + lanes)[None, :] + log_prior
     return offset + (rate + bend) * s, s, rate + 2 * bend, factors, sums, energy
 
@@ -78,7 +79,7 @@ def _terms(
 @triton.jit
 def score(
     work, constants, places, pixels, support,
-    filters, means, inverse_norms, offsets, rates, curvatures,
+    filters, means, inverse_norms, offsets, rates, curvatures, lowest,
     log_sums, variances,
     CHANNELS: tl.constexpr, PIXELS: tl.constexpr,
     ROWS: tl.constexpr, STEP: tl.constexpr, LANES: tl.constexpr,
@@ -86,7 +87,7 @@ def score(
     """Write (n, poses, blocks) log sums of terms, and the windows' (n, poses) variances."""
     job, own = work + tl.program_id(0) * COLUMNS, constants + 2 * tl.program_id(0)
     count, log_prior, row = tl.load(own), tl.load(own + 1), tl.load(job + BEGIN)
-    model = (filters, means, inverse_norms, offsets, rates, curvatures)
+    model = (filters, means, inverse_norms, offsets, rates, curvatures, lowest)
     while row < tl.load(job + END):
         real, patch, pose, window = _windows(job, row, places, pixels, CHANNELS, ROWS)
         terms, _s, _slopes, _factors, _sums, energy = _terms(
@@ -102,7 +103,7 @@ def score(
 @triton.jit
 def add_up(
     work, constants, places, pixels, support,
-    filters, means, inverse_norms, offsets, rates, curvatures,
+    filters, means, inverse_norms, offsets, rates, curvatures, lowest,
     peaks, scales, totals, pulls,
     CHANNELS: tl.constexpr, PIXELS: tl.constexpr,
     ROWS: tl.constexpr, STEP: tl.constexpr, LANES: tl.constexpr, PULL: tl.constexpr,
@@ -113,7 +114,7 @@ def add_up(
     """
     job, own = work + tl.program_id(0) * COLUMNS, constants + 2 * tl.program_id(0)
     count, log_prior, row = tl.load(own), tl.load(own + 1), tl.load(job + BEGIN)
-    model = (filters, means, inverse_norms, offsets, rates, curvatures)
+    model = (filters, means, inverse_norms, offsets, rates, curvatures, lowest)
     stride = tl.num_programs(1) * LANES
     lanes = tl.program_id(1) * LANES + tl.arange(0, LANES)
     pulls += tl.program_id(0).to(tl.int64) * PIXELS * stride

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mlgen.angles import distinct_turns
 from mlgen.errors import InputError
 
 SCALES_PER_OCTAVE = 4
@@ -39,6 +40,7 @@ class Scan:
             map(math.isfinite, self.rotations)
         ):
             raise InputError(f"scan.rotations: give 1 to {MAX_ROTATIONS} finite angles")
+        object.__setattr__(self, "rotations", distinct_turns(self.rotations))
         if not 0 <= self.overlap <= 1:
             raise InputError(f"scan.overlap={self.overlap}: give a share from 0 to 1")
         if self.tile is not None and self.tile < 8:
