@@ -17,8 +17,8 @@ hydra:
         mlgen compose experiment=cats data.root=DIR    see docs/compositions.md
         mlgen compose resume=RUN_DIR                   continue a run
 
-      data.path is a folder of images, or a .npy, .npz or .pt stack. The radii and the number of
-      layers follow from the data, and so does primitives.spacing if it is left out.
+      data.path is a folder of images, or a TIFF, .npy, .npz or .pt stack. The radii and the
+      number of layers follow from the data, and so does primitives.spacing if it is left out.
 
       Groups (group=option):
 

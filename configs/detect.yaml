@@ -10,6 +10,7 @@ hydra:
 
         mlgen train model=detector data.path=crops hydra.run.dir=run
         mlgen detect checkpoint=run/model.pt data.path=photos
+        mlgen detect resume=OUT                continue a run that was stopped
 
       false_alarms is how many boxes to expect in a megapixel of photographs that lack the thing.
       background.path counts them anew, on such photographs of your own. Scales are relative to

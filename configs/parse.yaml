@@ -9,6 +9,7 @@ hydra:
       mlgen parse: write each image's trees to parses.json and its features to features.npy.
 
         mlgen parse checkpoint=RUN_DIR/library.pt data.path=images
+        mlgen parse resume=OUT                 continue a run that was stopped
 
       The first overlays images are also drawn, under overlays/. Left out, data.size is what the
       library was learned with. Fewer groupings are faster, and noisier.

@@ -22,7 +22,7 @@ hydra:
         torchrun --standalone --nproc-per-node=4 -m mlgen train data.path=many.npy
         mlgen train resume=RUN_DIR                   continue a run
 
-      data.path is a folder of images, or a .npy, .npz or .pt stack. data.size resizes the patches
+      data.path is a folder of images, or a TIFF, .npy, .npz or .pt stack. data.size resizes them
       to [height,width]; model.size is the templates' size, and follows from them if left out.
       fit.max_iter counts per stage, and fit.tol=0 runs them all. model.n_templates=auto picks a
       number by held-out likelihood. fit.schedule is distinct, exact or paper. fit.batch_size=2048

@@ -7,7 +7,7 @@ from mlgen.compositions.library import CompositionLibrary
 from mlgen.compositions.primitives import GaborEdges, GradientEdgels, OwnPoints
 from mlgen.compositions.search import LearnOptions
 from mlgen.data.folders import ImageFolder
-from mlgen.data.patch_files import read_patches
+from mlgen.data.sources import read_patches
 from mlgen.detected import TemplateDetections
 from mlgen.errors import InputError
 from mlgen.memory import Memory

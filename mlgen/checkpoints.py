@@ -18,6 +18,7 @@ from mlgen.configured import SETTINGS_KEY
 from mlgen.detected import TemplateDetections
 from mlgen.errors import InputError, first_line
 from mlgen.files import PathLike, write_atomically
+from mlgen.guest import as_guest
 from mlgen.migrations import MIGRATIONS
 from mlgen.templates.backgrounds import GRF, IID, Recorded
 from mlgen.templates.base import TemplateModel
@@ -45,6 +46,7 @@ def save(model: Model, path: PathLike) -> None:
     write(describe(model), path)
 
 
+@as_guest
 def load(path: PathLike) -> Model:
     """The model in a checkpoint file or a run's folder, on the CPU. No code in it is run."""
     path = Path(path).expanduser()
@@ -70,7 +72,7 @@ def _damage_reported(path: Path) -> Iterator[None]:
 def _restore(checkpoint: dict[str, Any]) -> Model:
     kind, config = KINDS[checkpoint["kind"]], checkpoint["config"]
     model: Model
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+    with torch.random.fork_rng(devices=[]):
         if issubclass(kind, CompositionLibrary):
             settings = dict(checkpoint["primitives"])
             settings |= {"model": _restore(settings["model"])} if "model" in settings else {}
@@ -86,6 +88,7 @@ def _restore(checkpoint: dict[str, Any]) -> Model:
     return model
 
 
+@as_guest
 def describe(model: Model) -> dict[str, Any]:
     """A model as the contents of a checkpoint."""
     kind = next((name for name, kind in KINDS.items() if type(model) is kind), None)
@@ -129,7 +132,7 @@ def describe(model: Model) -> dict[str, Any]:
 
 def write(checkpoint: dict[str, Any], path: PathLike) -> None:
     buffer = io.BytesIO()
-    with serialization.patch({"save.compute_crc32": True}):
+    with serialization.patch({"save.compute_crc32": True}):  # type: ignore[attr-defined]
         torch.save(checkpoint, buffer)
     try:
         torch.load(io.BytesIO(buffer.getvalue()), "cpu", weights_only=True, mmap=False)

@@ -32,7 +32,7 @@ class ConfiguredModule(nn.Module, ABC):
     def set_extra_state(self, state: Tensor) -> None:
         self.configure_(json.loads(state.to("cpu", torch.uint8).numpy().tobytes()))
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str],
         *rest: Any,
     ) -> None:  # fmt: skip

@@ -8,7 +8,10 @@ from typing import Protocol, TypeVar
 
 import torch
 
+from mlgen.devices import free_megabytes
 from mlgen.errors import InputError
+
+MOST_CUDA_MEGABYTES = 8192
 
 
 class HasBytes(Protocol):
@@ -25,21 +28,28 @@ class Memory:
     """Megabytes for chunks of patches, on each kind of device.
 
     Half is for the chunks that are being worked on. Training keeps its prepared chunks between
-    iterations if they all fit in the other half, and otherwise streams them. The budget is fixed,
-    not a share of what is free, so that a run gives the same model on a busy machine.
+    iterations if they all fit in the other half, and otherwise streams them. The budget changes a
+    model only by rounding. Left out, ``cuda`` is 8,192, halved until twice that much is free.
     """
 
     cpu: float = 256
-    cuda: float = 8192
+    cuda: float | None = None
 
     def __post_init__(self) -> None:
         for kind, megabytes in vars(self).items():
-            if not 1 <= megabytes < math.inf:
+            if not (kind == "cuda" and megabytes is None) and not 1 <= megabytes < math.inf:
                 raise InputError(f"memory.{kind}={megabytes}: give megabytes, 1 or more")
 
     def half(self, device: torch.device) -> int:
         """In bytes."""
-        return int((self.cpu if device.type == "cpu" else self.cuda) * 2**19)
+        return int((self.cpu if device.type == "cpu" else self.cuda or _fitting(device)) * 2**19)
+
+
+def _fitting(device: torch.device) -> float:
+    if device.type != "cuda":
+        return MOST_CUDA_MEGABYTES
+    free = free_megabytes(torch.cuda.current_device() if device.index is None else device.index)
+    return min(MOST_CUDA_MEGABYTES, 2 ** math.floor(math.log2(max(1, free / 2))))
 
 
 def check_chunk_size(chunk_size: int | None) -> None:

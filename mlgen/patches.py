@@ -4,20 +4,24 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
+from PIL.Image import Image
 from torch import Tensor
 from torch.nn.functional import interpolate
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset
 
+from mlgen.devices import repeatable_device
 from mlgen.errors import InputError
-from mlgen.storage import BATCH_PIXELS, Spool, Stack, as_stack, as_tensor, batches, take_rows
+from mlgen.inputs import Reader
+from mlgen.storage import BATCH_PIXELS, Spool, Stack, batches, take_rows
 
 Size = tuple[int, int]
 MAX_WHOLE_PIXELS = 2**30
+MAX_CUDA_REDUCTION = 32
 
 
 def format_size(size: Sequence[int]) -> str:
@@ -59,7 +63,7 @@ class Patches:
         self, groups: Iterable[SizeGroup], describe: Callable[[int], str] | None = None
     ) -> None:
         self.groups = sorted(filter(len, groups), key=lambda group: group.size)
-        self._describe = describe
+        self._describe = describe or "patch {}".format
 
     @classmethod
     def of_stack(cls, stack: Stack) -> "Patches":
@@ -78,6 +82,18 @@ class Patches:
     def __len__(self) -> int:
         return sum(map(len, self.groups))
 
+    def __getitem__(self, index: int) -> Tensor:
+        """One (C, H, W) patch, so that the set can serve as a ``Dataset``."""
+        place = int(self._places[index])
+        for group in self.groups:
+            if place < len(group):
+                break
+            place -= len(group)
+        return group.pixels[place : place + 1][0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
+
     @property
     def smallest(self) -> Size:
         """The least height and the least width."""
@@ -85,7 +101,7 @@ class Patches:
 
     def sizes(self) -> Tensor:
         """(N, 2) each patch's height and width."""
-        return self.in_order([torch.tensor(g.size).repeat(len(g), 1) for g in self.groups])
+        return self.in_order([torch.from_numpy(np.tile(g.size, (len(g), 1))) for g in self.groups])
 
     def saved_sizes(self) -> Tensor:
         """(N, 2) the same, before any resizing on reading."""
@@ -111,7 +127,7 @@ class Patches:
 
     def describe(self, index: int) -> str:
         """What to call a patch in a message."""
-        return f"patch {index}" if self._describe is None else self._describe(index)
+        return self._describe(index)
 
     def select(self, keep: Tensor) -> "Patches":
         """The patches where the (N,) mask ``keep`` is true, in their old order."""
@@ -128,7 +144,7 @@ class Patches:
             for group, start, own in zip(self.groups, starts, by_group, strict=False)
             if len(own)
         ]
-        return Patches(groups, lambda index: self.describe(int(indices[index])))
+        return Patches(groups, partial(_renumbered, self._describe, indices))
 
     def shard(self, index: int, count: int) -> "Patches":
         """One of ``count`` nearly equal parts. It has a stretch of each size, which reads fast."""
@@ -152,7 +168,7 @@ class Patches:
                 part = self.take(np.arange(start, min(start + count, len(self))))
                 yield part.in_order([change(group.pixels[:]) for group in part.groups])
 
-        return Patches.collect(changed(), self.describe)
+        return Patches.collect(changed(), self._describe)
 
     def in_order(self, per_group: Sequence[Tensor]) -> Tensor:
         """Join results that were computed group after group into the set's own order."""
@@ -182,7 +198,7 @@ class Patches:
         if group.pixels.shape[1] != channels:
             raise InputError(
                 f"{self.describe(group.indices[0])} has shape {tuple(group.pixels.shape[1:])}, but "
-                f"the model takes ({channels}, H, W); make colour grey, and put channels first"
+                f"the model takes ({channels}, H, W); pass as many channels as it has"
             )
 
     def check_grey(self) -> None:
@@ -200,11 +216,13 @@ class Patches:
                 if not pixels.detach().sum().isfinite() and not pixels.isfinite().all():
                     row = int(pixels.isfinite().flatten(1).all(1).int().argmin())
                     name = self.describe(indices[row])
-                    raise InputError(f"{name} holds NaN or infinity; repair or remove it")
+                    raise InputError(
+                        f"{name} holds NaN, infinity or a no-data value; repair or remove it"
+                    )
 
     def flat(self) -> Tensor:
         """(N,) whether each patch has one value throughout."""
-        flat, done = torch.ones(len(self), dtype=torch.bool), 0
+        flat, done = torch.ones(len(self), dtype=torch.bool, device="cpu"), 0
         for batch in self.batches():
             if batch.numel():
                 rows = batch.detach().flatten(1)
@@ -228,43 +246,21 @@ class Patches:
         return [group.pixels[:] for group in self.groups]
 
 
-PatchesLike = Tensor | np.ndarray | Sequence[Any] | Dataset | Patches
+def _renumbered(describe: Callable[[int], str], indices: np.ndarray, index: int) -> str:
+    return describe(int(indices[index]))
 
 
-def as_patches(source: PatchesLike) -> Patches:
-    """Read an (N, H, W) or (N, C, H, W) stack, or a list or dataset of (H, W) or (C, H, W) items.
+PatchesLike = Tensor | np.ndarray | Image | Iterable[Any] | Dataset | Patches
 
-    An item that is a tuple, such as a dataset's ``(image, label)``, stands for its first element.
-    """
+
+def as_patches(source: PatchesLike, reader: Reader | None = None) -> Patches:
+    """Read images in any form, once. Without a ``reader`` their channels are kept."""
     if isinstance(source, Patches):
         return source
+    reader = reader or Reader(None)
     if isinstance(source, Tensor | np.ndarray):
-        if source.ndim not in (3, 4):
-            raise InputError(
-                f"patches have shape {tuple(source.shape)}; pass (N, H, W) or (N, C, H, W)"
-            )
-        return Patches.of_stack(as_stack(source[:, None] if source.ndim == 3 else source))
-    return Patches.collect(map(_as_batch, itertools.count(), items_of(source)))
-
-
-def _as_batch(index: int, item: Any) -> Tensor:
-    patch = as_tensor(item[0] if isinstance(item, tuple) else item)
-    if patch.ndim not in (2, 3):
-        raise InputError(f"patch {index} has shape {tuple(patch.shape)}; pass (H, W) or (C, H, W)")
-    # A copy, as the item may be a view that keeps a whole photograph alive, or a reused buffer.
-    return (patch[None, None] if patch.ndim == 2 else patch[None]).clone()
-
-
-def items_of(source: Any) -> Iterable[Any]:
-    if isinstance(source, Dataset) and not isinstance(source, IterableDataset):
-        # Iterating would wait for an IndexError, which not every dataset raises.
-        return (source[index] for index in range(len(source)))  # type: ignore[arg-type]
-    if isinstance(source, str) or not isinstance(source, Iterable):
-        raise InputError(
-            f"patches cannot be a {type(source).__name__}; pass a tensor, array, list or "
-            "Dataset (mlgen.read_patches reads files)"
-        )
-    return source
+        return Patches.of_stack(reader.stack(source))
+    return Patches.collect(stack[:] for stack in reader.stacks(source))
 
 
 def normalize_range(pixels: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -293,6 +289,15 @@ def unit_range(pixels: Tensor) -> Tensor:
     return (pixels / reach.masked_fill(reach == 0, 1)).float()
 
 
+def resample(pixels: Tensor, size: Sequence[int]) -> Tensor:
+    """Anti-aliased bilinear interpolation of (n, C, H, W) floats."""
+    reduction = max(have / want for have, want in zip(pixels.shape[2:], size, strict=True))
+    # On CUDA the filter must fit in shared memory.
+    source = pixels.cpu() if reduction > MAX_CUDA_REDUCTION else pixels
+    source = source.to(repeatable_device(source)) if source.requires_grad else source
+    return interpolate(source, list(size), mode="bilinear", antialias=True).to(pixels.device)
+
+
 def resize(pixels: Tensor, size: Size) -> Tensor:
     """Resize (n, C, H, W) patches with anti-aliasing, in a dtype that holds their values."""
     if pixels.shape[2:] == size:
@@ -301,8 +306,6 @@ def resize(pixels: Tensor, size: Size) -> Tensor:
     parts = []
     for batch in pixels.split(max(1, 2**22 // pixels[0].numel())):
         corner = batch[:, :1, :1, :1].double()  # resizing around it keeps a flat patch exactly flat
-        resized = (
-            interpolate(batch.double() - corner, size, mode="bilinear", antialias=True) + corner
-        )
+        resized = resample(batch.double() - corner, size) + corner
         parts.append(resized if wide else resized.float())
     return torch.cat(parts)

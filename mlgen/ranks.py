@@ -1,5 +1,6 @@
 """The processes that share a fit. On its own, a process is the leader and nothing is sent."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,6 +11,11 @@ from torch import Tensor, distributed
 from mlgen.errors import InputError
 
 Value = TypeVar("Value")
+# Gloo and NCCL tell a lost process from other failures only in words.
+LOST = re.compile(
+    r"connection (closed|reset|refused)|broken pipe|read error|timed out|remote process exited",
+    re.IGNORECASE,
+)
 
 
 class PeerLostError(ConnectionError):
@@ -73,4 +79,6 @@ def _talking() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        if not isinstance(error, distributed.DistNetworkError) and not LOST.search(str(error)):
+            raise
         raise PeerLostError("another process of the job has stopped") from error

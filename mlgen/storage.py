@@ -8,7 +8,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import IO, Any
 
 import numpy as np
@@ -26,7 +26,10 @@ Rows = slice | np.ndarray  # an array of rows is in rising order
 
 @dataclass(frozen=True)
 class LazyStack:
-    """(n, C, H, W) pixels that become a tensor only some rows at a time."""
+    """(n, C, H, W) pixels that become a tensor only some rows at a time.
+
+    ``read`` must pickle, for a ``DataLoader``'s workers.
+    """
 
     shape: tuple[int, ...]
     read: Callable[[Rows], Tensor]
@@ -48,6 +51,8 @@ def as_tensor(pixels: Any) -> Tensor:
         if array.dtype.kind not in "buif" or array.dtype.itemsize > 8:
             raise InputError(f"pixels must be real numbers, not {array.dtype}; convert them")
         pixels = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+    if pixels.is_mps:  # which has no float64
+        pixels = pixels.cpu()
     if pixels.is_complex():
         raise InputError(f"pixels must be real numbers, not {pixels.dtype}; convert them")
     # torch implements few operations for its wide unsigned types.
@@ -62,14 +67,22 @@ def as_stack(array: Tensor | np.ndarray, convert: Callable[[Any], Tensor] = as_t
     if array.nbytes <= HELD_BYTES:
         return convert(array)
     shape = (len(array), *convert(array[:1]).shape[1:])
-    return LazyStack(shape, lambda rows: convert(array[rows]))
+    return LazyStack(shape, partial(_converted, array, convert))
+
+
+def _converted(array: Tensor | np.ndarray, convert: Callable[[Any], Tensor], rows: Rows) -> Tensor:
+    return convert(array[rows])
 
 
 def take_rows(stack: Stack, rows: np.ndarray) -> Stack:
     shape = (len(rows), *stack.shape[1:])
     if 4 * math.prod(shape) <= HELD_BYTES:
         return _read(stack, rows)
-    return LazyStack(shape, lambda some: _read(stack, rows[some]))
+    return LazyStack(shape, partial(_read_some, stack, rows))
+
+
+def _read_some(stack: Stack, rows: np.ndarray, some: Rows) -> Tensor:
+    return _read(stack, rows[some])
 
 
 def _read(stack: Stack, rows: np.ndarray) -> Tensor:
@@ -97,7 +110,7 @@ class Spool:
         self._count = self._waiting_bytes = 0
         self._runs: dict[torch.Size, list[tuple[int, int]]] = defaultdict(list)
         self._waiting: dict[torch.Size, list[Tensor]] = defaultdict(list)
-        self._written: dict[torch.Size, list[tuple[int, int, torch.dtype]]] = defaultdict(list)
+        self._written: dict[torch.Size, list[tuple[int, int, np.dtype]]] = defaultdict(list)
         self._file: IO[bytes] | None = None
         self._can_write = True
 
@@ -125,14 +138,11 @@ class Spool:
             with self._file as file:
                 size = max(1, os.fstat(file.fileno()).st_size)
                 file.truncate(size)  # an empty file cannot be mapped
-                mapped = torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)
+                mapped = mmap.mmap(file.fileno(), size)
         for shape, runs in self._runs.items():
-            blocks = [
-                mapped[start : start + count * shape.numel() * dtype.itemsize]
-                .view(dtype)
-                .view(count, *shape)
-                if shape.numel()
-                else torch.empty(count, *shape, dtype=dtype)
+            # As arrays, which pickle as their own bytes, and not through shared memory.
+            blocks: list[Any] = [
+                np.ndarray((count, *shape), dtype, mapped, start)
                 for start, count, dtype in self._written[shape]
             ]
             if self._waiting[shape]:
@@ -143,10 +153,10 @@ class Spool:
         try:
             self._file = file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
             for shape, parts in self._waiting.items():
-                block = torch.cat(parts).contiguous()
+                block = torch.cat(parts).contiguous().numpy()
                 file.write(bytes(-file.tell() % 8))  # so that any dtype is aligned
                 self._written[shape].append((file.tell(), len(block), block.dtype))
-                file.write(block.numpy().data)
+                file.write(block.data)
             file.flush()
         except OSError as error:
             raise _no_room(str(error.strerror)) from None
@@ -167,17 +177,20 @@ def _no_room(reason: str) -> InputError:
     )
 
 
-def _joined(blocks: Sequence[Tensor]) -> Stack:
-    if len(blocks) == 1:
+def _joined(blocks: Sequence[Tensor | np.ndarray]) -> Stack:
+    if len(blocks) == 1 and isinstance(blocks[0], Tensor):
         return blocks[0]
     starts = np.cumsum([0, *map(len, blocks)])
-    dtype = reduce(torch.promote_types, (block.dtype for block in blocks))
+    dtype = reduce(torch.promote_types, (as_tensor(block[:0]).dtype for block in blocks))
+    shape = (int(starts[-1]), *blocks[0].shape[1:])
+    return LazyStack(shape, partial(_read_blocks, blocks, starts, dtype))
 
-    def read(rows: Rows) -> Tensor:
-        rows = np.arange(*rows.indices(starts[-1])) if isinstance(rows, slice) else rows
-        cuts = np.searchsorted(rows, starts)
-        touched = np.flatnonzero(np.diff(cuts)).tolist()
-        parts = [blocks[i][rows[cuts[i] : cuts[i + 1]] - starts[i]] for i in touched]
-        return torch.cat([part.to(dtype) for part in parts or [blocks[0][:0]]])
 
-    return LazyStack((int(starts[-1]), *blocks[0].shape[1:]), read)
+def _read_blocks(
+    blocks: Sequence[Tensor | np.ndarray], starts: np.ndarray, dtype: torch.dtype, rows: Rows
+) -> Tensor:
+    rows = np.arange(*rows.indices(starts[-1])) if isinstance(rows, slice) else rows
+    cuts = np.searchsorted(rows, starts)
+    touched = np.flatnonzero(np.diff(cuts)).tolist()
+    parts = [blocks[i][rows[cuts[i] : cuts[i + 1]] - starts[i]] for i in touched]
+    return torch.cat([as_tensor(part).to(dtype) for part in parts or [blocks[0][:0]]])

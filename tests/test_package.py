@@ -16,7 +16,7 @@ LAYERS = [
     {"__init__", "backgrounds"},
     {"data", "checkpoints", "detected", "migrations"},
     {"templates", "compositions"},
-    {"patches", "inputs", "outliers", "storage", "configured", "angles", "guest", "sums"}
+    {"patches", "inputs", "grey", "outliers", "storage", "configured", "angles", "guest", "sums"}
     | {"devices", "errors", "files", "memory", "ranks"},
 ]
 

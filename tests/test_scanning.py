@@ -10,6 +10,7 @@ from scipy.special import logsumexp
 from skimage import data
 
 import mlgen
+from mlgen.guest import plain_torch
 from mlgen.templates.scanning.calibration import Calibration
 from mlgen.templates.scanning.correlator import Correlator
 from mlgen.templates.scanning.scanner import as_image
@@ -33,7 +34,7 @@ def test_correlations_match_float64_beside_flat_regions(fft, offset, gain, devic
     image[:50, :70], image[20, 30] = 255, 254
     templates = textures(np.random.default_rng(0), 3, (30, 40), blur=3)
     correlator = Correlator(torch.tensor(templates, device=device)[:, None], fft)
-    with mlgen.devices.full_precision(torch.device(device)):
+    with plain_torch():
         pixels = as_image(((image + offset) * gain).astype(np.float32), "image").to(device)
         found, _ = correlator(pixels[None])
     np.testing.assert_allclose(found.cpu(), exact_correlations(image, templates), atol=1e-3)

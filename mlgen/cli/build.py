@@ -1,16 +1,14 @@
 """Library objects from their settings."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from mlgen.checkpoints import Model, load
 from mlgen.cli.schema import BackgroundConfig, DataConfig, PosesConfig, TrainConfig
-from mlgen.cli.settings import typed_keys
 from mlgen.compositions.library import CompositionLibrary
 from mlgen.compositions.primitives import OwnPoints, Primitives
-from mlgen.data.patch_files import PatchFiles, read_patches
-from mlgen.data.point_files import read_points
+from mlgen.data.patch_files import PatchFiles
+from mlgen.data.point_files import PointSource
+from mlgen.data.sources import ImageSource, Source
 from mlgen.errors import InputError
 from mlgen.memory import Memory
 from mlgen.patches import Patches
@@ -26,33 +24,26 @@ from mlgen.templates.principal import PrincipalTemplates
 from mlgen.templates.warps import default_template_size
 
 
-def build_files(data: DataConfig) -> PatchFiles:
+def build_source(data: DataConfig, whole: bool = False) -> ImageSource:
     if data.path is None:
-        raise InputError("data.path is not set; name a folder of images, or a .npy, .npz or .pt")
-    files = read_patches(data.path, data.size, data.key)
-    note_passed_over(files.passed_over)
-    return files
-
-
-def note_passed_over(names: Sequence[str]) -> None:
-    if names:
+        raise InputError("data.path is not set; name an image, a folder of images, or a stack")
+    source = ImageSource(data.path, data.size, data.key, whole)
+    if names := source.passed_over:
         print(f"Files passed over as not images: {len(names)}, such as {names[0]!r}.")
+    return source
 
 
-def build_input(data: DataConfig, primitives: Primitives) -> PatchFiles:
+def build_files(data: DataConfig) -> PatchFiles:
+    return build_source(data).read_all()
+
+
+def build_input(data: DataConfig, primitives: Primitives) -> Source:
     """What a library over ``primitives`` takes: images, or tables of points."""
     if not isinstance(primitives, OwnPoints):
-        return build_files(data)
+        return build_source(data, whole=True)
     if data.path is None or data.size is not None or data.key is not None:
         raise InputError("points need data.path, an .npz of tables, and no data.size or data.key")
-    return read_points(data.path)
-
-
-def as_trained(data: DataConfig, metadata: dict[str, Any]) -> DataConfig:
-    """Resize as the checkpoint's run did, unless the user said otherwise."""
-    if data.size is None and "data.size" not in typed_keys():
-        return replace(data, size=metadata.get("data_size"))
-    return data
+    return PointSource(data.path)
 
 
 def load_checkpoint(path: str | None) -> Model:

@@ -77,7 +77,7 @@ def _study(config: ComposeConfig, primitives: Primitives) -> LibraryStudy:
         raise InputError(f"experiment={name} works on images; use primitives=gradient or gabor")
     match name:
         case None:
-            return LibraryStudy(build_input(data, primitives))
+            return LibraryStudy(build_input(data, primitives).read_all())
         case "letters":
             return _letters(config)
         case "digits":

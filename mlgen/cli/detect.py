@@ -2,81 +2,72 @@
 
 import io
 from collections.abc import Iterator
-from pathlib import Path
 
 from omegaconf import DictConfig
 from torch import Tensor
-from tqdm import tqdm
 
-from mlgen.cli.build import load_templates, note_passed_over
-from mlgen.cli.output import claim, output_folder, refuse_to_overwrite
-from mlgen.cli.schema import DetectConfig, ImagesConfig
-from mlgen.cli.settings import read_settings, to_config, to_object
-from mlgen.data import stacks
+from mlgen.cli.build import build_source, load_templates
+from mlgen.cli.journal import Entry, Journal, Stream
+from mlgen.cli.schema import DataConfig, DetectConfig
+from mlgen.cli.settings import to_object
 from mlgen.data.folders import ImageFolder
-from mlgen.data.patch_files import read_patches
 from mlgen.devices import resolve_device
 from mlgen.errors import InputError
-from mlgen.files import write_atomically
 from mlgen.reporting.boxes import boxes_picture
-from mlgen.reporting.tables import write_detections
+from mlgen.reporting.tables import DETECTION_FIELDS, detection_rows, header
 from mlgen.templates.model import TemplateMixture
-from mlgen.templates.scanning.detections import Scan
-from mlgen.templates.scanning.scanner import as_image
+from mlgen.templates.scanning.detections import Detections, Scan
+from mlgen.templates.scanning.layers import as_image
 
 DETECTIONS = "detections.csv"
-RESULTS = (DETECTIONS, "overlays")
 
 
 def run(hydra_config: DictConfig) -> None:
-    settings, folder = read_settings(hydra_config), output_folder()
-    config = to_object(settings, DetectConfig)
+    journal = Journal("detect", hydra_config, DetectConfig, [DETECTIONS])
+    if journal.progress.finished:
+        return
+    config = to_object(journal.settings, DetectConfig)
     scan = Scan(**vars(config.scan))
     if config.overlays < 0:
         raise InputError(f"overlays={config.overlays}: give 0 or more")
-    refuse_to_overwrite(folder, RESULTS)
     model = load_templates(config.checkpoint).to(resolve_device(config.device))
     if not isinstance(model, TemplateMixture):
         raise InputError(
             f"{config.checkpoint} holds a PCA model, which cannot scan; use mlgen score"
         )
-    names, images = _images(config.data)
+    source = build_source(DataConfig(config.data.path, config.data.key), whole=True)
+    journal.check(model, source)
+    # A folder is read twice: a bad file then stops the command before hours of scanning.
+    for index in range(journal.progress.done, len(source.folder or ())):
+        source.image(index)
+    threshold = journal.once("threshold", lambda: _threshold(model, config, scan))
+    scanner = model.scanner()
+
+    def entries() -> Iterator[Entry]:
+        for (index,) in journal.blocks(1):
+            image = as_image(source.image(index), source.names[index])
+            found = scanner.detect(image, scan, threshold)[0]
+            rows = detection_rows(source.names[index], found)
+            shown = {f"{index:05d}.jpg": _jpeg(image, found)} if index < config.overlays else {}
+            yield Entry(1, [rows], {"boxes": len(found), "images": bool(found)}, shown)
+
+    journal.write([Stream(DETECTIONS, lambda _: header(DETECTION_FIELDS))], entries())
+    totals = journal.progress.totals
+    print(
+        f"Boxes above a log ratio of {threshold:.1f}: {totals['boxes']}, "
+        f"in {totals['images']} of {len(source)} images."
+    )
+    print(f"Results: {journal.folder / DETECTIONS}")
+
+
+def _threshold(model: TemplateMixture, config: DetectConfig, scan: Scan) -> float:
     if config.background.path is not None:
         model.calibrate_(ImageFolder(config.background.path))
     elif model.calibration is None:
         print("Counting false alarms on the bundled photographs, as the model is not calibrated.")
-    scanner, threshold = model.scanner(), model.threshold(config.false_alarms, scan)
-
-    found, pictures = [], list[io.BytesIO]()
-    for image in tqdm(images, total=len(names), leave=False, disable=None):
-        found.append(scanner.detect(image, scan, threshold)[0])
-        if len(pictures) < config.overlays:
-            pictures.append(io.BytesIO())
-            boxes_picture(image, found[-1]).save(pictures[-1], "jpeg", quality=90)
-    with claim(folder, RESULTS, to_config(settings, DetectConfig)):
-        write_detections(folder / DETECTIONS, names, found)
-        for index, picture in enumerate(pictures):
-            write_atomically(folder / "overlays" / f"{index:05d}.jpg", picture.getvalue())
-    print(
-        f"Boxes above a log ratio of {threshold:.1f}: {sum(map(len, found))}, "
-        f"in {sum(map(bool, found))} of {len(names)} images."
-    )
-    print(f"Results: {folder / DETECTIONS}")
+    return model.threshold(config.false_alarms, scan)
 
 
-def _images(data: ImagesConfig) -> tuple[list[str], Iterator[Tensor]]:
-    """A folder is read twice: a bad file then stops the command before hours of scanning."""
-    if data.path is None:
-        raise InputError("data.path is not set; name an image, a folder of them or a stack")
-    if (path := Path(data.path)).suffix.lower() in stacks.SUFFIXES and path.is_file():
-        files = read_patches(path, key=data.key)
-        return list(files.names), (as_image(image, str(path)) for image in files.unstacked())
-    folder = ImageFolder(path)
-    note_passed_over(folder.passed_over)
-
-    def read() -> Iterator[Tensor]:
-        return (as_image(folder[index], str(file)) for index, file in enumerate(folder.paths))
-
-    for _ in read():
-        pass
-    return folder.names, read()
+def _jpeg(image: Tensor, found: Detections) -> bytes:
+    boxes_picture(image, found).save(picture := io.BytesIO(), "jpeg", quality=90)
+    return picture.getvalue()

@@ -45,14 +45,15 @@ def process_group(device_name: str) -> Iterator[Ranks]:
         return
     if HydraConfig.get().mode == RunMode.MULTIRUN:
         raise InputError("torchrun shares one run between processes; start a sweep without it")
-    device, local = resolve_device(device_name), int(os.environ["LOCAL_RANK"])
-    if device.type == "cuda":
-        if device.index is not None or local >= torch.cuda.device_count():
-            raise InputError(
-                f"under torchrun each process takes one of the {torch.cuda.device_count()} GPUs; "
-                "use device=cuda with --nproc-per-node=gpu, or device=cpu"
-            )
-        torch.cuda.set_device(local)
+    local, gpus = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
+    if device_name != "cpu" and local < gpus:
+        torch.cuda.set_device(local)  # first, or every process would take memory on GPU 0
+    device = resolve_device(device_name)
+    if device.type == "cuda" and (device.index is not None or local >= gpus):
+        raise InputError(
+            f"under torchrun each process takes one of the {gpus} GPUs; "
+            "use device=cuda with --nproc-per-node=gpu, or device=cpu"
+        )
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     distributed.init_process_group(backend, timeout=PATIENCE)
     yield ranks

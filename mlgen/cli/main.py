@@ -4,6 +4,7 @@ import importlib
 import os
 import re
 import sys
+import warnings
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -73,6 +74,7 @@ def config_folder() -> Path:
 
 def _run(command: str, arguments: list[str]) -> None:
     register_schemas()
+    warnings.filterwarnings("ignore", module="PIL")  # of metadata that mlgen does not use
     traceback_wanted = os.environ.get("HYDRA_FULL_ERROR") == "1"
 
     @hydra.main(str(config_folder()), command, version_base="1.3")

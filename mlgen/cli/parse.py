@@ -1,60 +1,85 @@
 """``mlgen parse``"""
 
+import io
 import json
+from collections.abc import Iterator
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from omegaconf import DictConfig
-from tqdm import tqdm
 
-from mlgen.cli.build import as_trained, build_input, load_library
-from mlgen.cli.output import claim, output_folder, refuse_to_overwrite
+from mlgen.cli.build import build_input, load_library
+from mlgen.cli.journal import Entry, Journal, Stream
 from mlgen.cli.schema import ParseConfig
-from mlgen.cli.settings import read_settings, to_config, to_object
+from mlgen.cli.settings import to_object
+from mlgen.compositions.library import CompositionLibrary
 from mlgen.compositions.parses import Node, Parse
+from mlgen.data.patch_files import PatchFiles
 from mlgen.devices import resolve_device
 from mlgen.errors import InputError
-from mlgen.files import write_array, write_atomically
-from mlgen.reporting.figures import save_picture
+from mlgen.reporting.figures import picture_bytes
 from mlgen.reporting.overlays import overlay
 
-RESULTS = ("parses.json", "features.npy", "overlays")
+PARSES, FEATURES = "parses.json", "features.npy"
+AT_ONCE = 256
 
 
 def run(hydra_config: DictConfig) -> None:
-    settings, folder = read_settings(hydra_config), output_folder()
-    config = to_object(settings, ParseConfig)
+    journal = Journal("parse", hydra_config, ParseConfig, [PARSES, FEATURES])
+    if journal.progress.finished:
+        return
+    config = to_object(journal.settings, ParseConfig)
     if config.overlays < 0:
         raise InputError(f"overlays={config.overlays}: give 0 or more")
-    refuse_to_overwrite(folder, RESULTS)
     library = load_library(config.checkpoint).to(resolve_device(config.device))
-    files = build_input(as_trained(config.data, library.metadata), library.primitives)
+    source = build_input(journal.as_trained(config.data, library.metadata), library.primitives)
+    journal.check(library, source)
 
-    gains = (files.original_sizes.double() / files.sizes().clamp(min=1)).tolist()
-    features = np.empty((len(files), sum(library.feature_counts)), np.float32)
-    # Kept as text, which takes a fraction of the memory of the trees.
-    entries, pictured, parsed = [""] * len(files), {}, 0
-    parses = library.iter_parses(files, config.groupings, config.seed)
-    for index, parse in tqdm(parses, total=len(files), leave=False, disable=None):
-        features[index] = parse.features.numpy()
-        entries[index] = json.dumps(_entry(files.names[index], parse, *gains[index]))
-        parsed += bool(parse.trees)
-        if index < config.overlays:
-            pictured[index] = parse
+    def entries() -> Iterator[Entry]:
+        for rows in journal.blocks(AT_ONCE):
+            files = source.read(rows)
+            gains = (files.original_sizes.double() / files.sizes().clamp(min=1)).tolist()
+            for row, parse in enumerate(_in_order(library, files, config)):
+                if (index := rows[row]) < journal.progress.done:
+                    continue
+                text = json.dumps(_entry(files.names[row], parse, *gains[row]))
+                parts = [
+                    (",\n" * bool(index) + text).encode(),
+                    parse.features.float().numpy().tobytes(),
+                ]
+                shown = {}
+                if index < config.overlays:
+                    figure = overlay(library, files[row], parse, files.names[row])
+                    shown[f"{index:05d}.png"] = picture_bytes(figure)
+                yield Entry(1, parts, {"parsed": bool(parse.trees)}, shown)
 
-    with claim(folder, RESULTS, to_config(settings, ParseConfig)):
-        write_atomically(folder / "parses.json", ("[\n" + ",\n".join(entries) + "\n]\n").encode())
-        write_array(folder / "features.npy", features)
-        shown = files.select(torch.arange(len(files)) < config.overlays)
-        for index, image in enumerate(shown.unstacked()):
-            figure = overlay(library.cpu(), image, pictured[index], files.names[index])
-            save_picture(figure, folder / "overlays" / f"{index:05d}.png")
-    print(
-        f"Parsed {len(files)} images; {parsed} have a tree. Each has {features.shape[1]} features."
-    )
-    print(f"Results: {folder}")
+    width = sum(library.feature_counts)
+    streams = Stream(PARSES, lambda _: b"[\n", b"\n]\n"), Stream(FEATURES, partial(_header, width))
+    journal.write(streams, entries())
+    parsed = journal.progress.totals["parsed"]
+    print(f"Parsed {len(source)} images; {parsed} have a tree. Each has {width} features.")
+    print(f"Results: {journal.folder}")
+
+
+def _in_order(
+    library: CompositionLibrary, files: PatchFiles, config: ParseConfig
+) -> Iterator[Parse]:
+    """Each parse as soon as those before it are ready."""
+    waiting, following = {}, 0
+    for index, parse in library.iter_parses(files, config.groupings, config.seed):
+        waiting[index] = parse
+        while following in waiting:
+            yield waiting.pop(following)
+            following += 1
+
+
+def _header(width: int, count: int) -> bytes:
+    """numpy leaves room in it for the count to grow."""
+    fields = {"descr": np.dtype(np.float32).str, "fortran_order": False, "shape": (count, width)}
+    np.lib.format.write_array_header_1_0(header := io.BytesIO(), fields)
+    return header.getvalue()
 
 
 def _entry(name: str, parse: Parse, tall: float, wide: float) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from mlgen.cli.settings import Settings
 from mlgen.errors import InputError
 
 LENGTH_KEYS = ("fit.max_iter", "fit.tol", "fit.n_init")
-# These may differ on resuming. Data may move, as its content is checked.
+# These may differ on resuming. Files may move, as their content is checked.
 CHANGEABLE = (
     "resume",
     "device",
@@ -18,7 +18,14 @@ CHANGEABLE = (
     "memory.cpu",
     "memory.cuda",
     "learn.save_seconds",
+    "checkpoint",
+    "chunk_size",
+    "scan.tile",
 )
+
+
+def same_settings(saved: Settings, given: Settings) -> bool:
+    return saved | {"resume": None, "device": None} == given | {"resume": None, "device": None}
 
 
 def resumed_settings(saved: Settings, given: Settings, typed_keys: set[str]) -> Settings:

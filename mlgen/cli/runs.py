@@ -4,15 +4,16 @@ import shlex
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from mlgen.cli.output import claim, output_folder, refuse_to_overwrite
-from mlgen.cli.resume import LENGTH_KEYS, resumed_settings
-from mlgen.cli.settings import read_settings, to_config, typed_keys
+from mlgen.cli.output import check_writable, claim, folder_for, refuse_to_overwrite
+from mlgen.cli.requeue import is_requeued
+from mlgen.cli.resume import LENGTH_KEYS, resumed_settings, same_settings
+from mlgen.cli.settings import folder_is_named, read_settings, to_config, typed_keys
 from mlgen.errors import InputError
 from mlgen.experiments.state import STATE, RunState
 from mlgen.experiments.study import Findings
@@ -30,19 +31,31 @@ class Run:
         self, command: str, config: DictConfig, schema: type, results: Sequence[str]
     ) -> None:
         self.command, self.schema = command, schema
-        self.settings, self.folder = read_settings(config), output_folder()
+        self.settings = read_settings(config)
         self.source: Path | None = None
         self.earlier: RunState | None = None
-        self.already_finished = False
         if self.settings["resume"] is not None:
             self._resume(Path(self.settings["resume"]))
+        self.folder = folder_for(to_config(self.settings, schema))
+        if (
+            self.source is not None
+            and not (self.source / METRICS).exists()
+            and not folder_is_named()
+        ):
+            self.folder = self.source
+        self._continue_own()
         self.in_place = self.source is not None and self.folder.samefile(self.source)
         study = self.settings["study.name"]
         figures = [f"{study}.png"] if study else []
-        self.protected = [METRICS] if self.in_place else [STATE, *results, *figures, METRICS]
+        self.results = [STATE, *results, *figures, METRICS]
+        self.protected = [METRICS] if self.in_place else self.results
+        self.already_finished = (
+            self.in_place and (self.folder / METRICS).exists() and self._as_long()
+        )
         if self.already_finished:
             print(f"The run in {self.folder} has already finished.")
         else:
+            check_writable(self.folder)
             refuse_to_overwrite(self.folder, self.protected)
 
     def state(self, fingerprints: dict[str, str]) -> RunState:
@@ -60,7 +73,7 @@ class Run:
     @contextmanager
     def open(self, step: int) -> Iterator[Board]:
         config = to_config(self.settings, self.schema)
-        with claim(self.folder, self.protected, config):
+        with claim(self.folder, self.protected, config, [*self.results, EVENT_FILES]):
             for events in (
                 self.source.glob(EVENT_FILES) if self.source and not self.in_place else ()
             ):
@@ -89,11 +102,20 @@ class Run:
         if earlier.command != self.command:
             raise InputError(f"resume={source}: continue that run with mlgen {earlier.command}")
         self.settings = resumed_settings(earlier.settings, self.settings, typed_keys())
-        finished = (source / METRICS).exists()
-        if not finished and not typed_keys() & {"hydra.run.dir", "hydra.sweep.dir"}:
-            self.folder = source
-        as_long = all(self.settings.get(key) == earlier.settings.get(key) for key in LENGTH_KEYS)
-        self.already_finished = finished and as_long and self.folder.samefile(source)
+
+    def _continue_own(self) -> None:
+        """The same command again, as from a job that was requeued."""
+        if not (self.folder / STATE).is_file() or self.folder == self.source:
+            return
+        if is_requeued() or not (self.folder / METRICS).exists():
+            with suppress(InputError):  # then it is refused as any other earlier result
+                own = RunState.load(self.folder)
+                if same_settings(own.settings, self.settings):
+                    self.source, self.earlier = self.folder, own
+
+    def _as_long(self) -> bool:
+        earlier = self.earlier.settings if self.earlier else {}
+        return all(self.settings.get(key) == earlier.get(key) for key in LENGTH_KEYS)
 
     def _print_where(self) -> None:
         # The command must work in a shell where mlgen's environment is not active.

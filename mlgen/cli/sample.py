@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mlgen.cli.build import load_checkpoint
-from mlgen.cli.output import claim, output_folder, refuse_to_overwrite
+from mlgen.cli.output import check_writable, claim, folder_for, refuse_to_overwrite
+from mlgen.cli.requeue import began_in
 from mlgen.cli.schema import SampleConfig
 from mlgen.cli.settings import read_settings, to_config, to_object
 from mlgen.compositions.library import CompositionLibrary
@@ -21,9 +22,12 @@ MAX_PICTURED = 256
 
 
 def run(hydra_config: DictConfig) -> None:
-    settings, folder = read_settings(hydra_config), output_folder()
-    config = to_object(settings, SampleConfig)
-    refuse_to_overwrite(folder, RESULTS)
+    settings = read_settings(hydra_config)
+    config, record = to_object(settings, SampleConfig), to_config(settings, SampleConfig)
+    folder = folder_for(record)
+    protected = () if began_in(folder, record) else RESULTS  # a requeued job draws them again
+    check_writable(folder)
+    refuse_to_overwrite(folder, protected)
     model = load_checkpoint(config.checkpoint).to(resolve_device(config.device))
     picture: Tensor | Figure
     if isinstance(model, CompositionLibrary):
@@ -33,7 +37,7 @@ def run(hydra_config: DictConfig) -> None:
     else:
         samples = model.sample(config.n, config.seed).cpu()
         array, picture = samples.squeeze(1), image_grid(samples[:MAX_PICTURED], columns=6)
-    with claim(folder, RESULTS, to_config(settings, SampleConfig)):
+    with claim(folder, protected, record, RESULTS):
         write_array(folder / "samples.npy", array.float().numpy())
         save_picture(picture, folder / "samples.png")
     print(f"Results: {folder / 'samples.png'} and samples.npy")

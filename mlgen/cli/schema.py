@@ -98,7 +98,7 @@ class FitConfig:
 @dataclass
 class MemoryConfig:
     cpu: float = Memory.cpu
-    cuda: float = Memory.cuda
+    cuda: float | None = Memory.cuda
 
 
 @dataclass
@@ -122,6 +122,7 @@ class ScoreConfig:
     device: str = "auto"
     chunk_size: int | None = None
     memory: MemoryConfig = field(default_factory=MemoryConfig)
+    resume: str | None = None
 
 
 @dataclass
@@ -153,6 +154,7 @@ class DetectConfig:
     background: PhotographsConfig = field(default_factory=PhotographsConfig)
     overlays: int = 100
     device: str = "auto"
+    resume: str | None = None
 
 
 @dataclass
@@ -217,6 +219,7 @@ class ParseConfig:
     overlays: int = 32
     seed: int = 0
     device: str = "auto"
+    resume: str | None = None
 
 
 def register_schemas() -> None:

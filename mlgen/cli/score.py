@@ -1,27 +1,39 @@
 """``mlgen score``"""
 
+from collections.abc import Iterator
+
+import numpy as np
 from omegaconf import DictConfig
 
-from mlgen.cli.build import as_trained, build_files, load_templates
-from mlgen.cli.output import claim, output_folder, refuse_to_overwrite
+from mlgen.cli.build import build_source, load_templates
+from mlgen.cli.journal import Entry, Journal, Stream
 from mlgen.cli.schema import ScoreConfig
-from mlgen.cli.settings import read_settings, to_config, to_object
+from mlgen.cli.settings import to_object
 from mlgen.devices import resolve_device
 from mlgen.memory import Memory
-from mlgen.reporting.tables import write_scores
+from mlgen.reporting.tables import SCORE_FIELDS, header, read_log_ratios, score_rows
 
 SCORES = "scores.csv"
+FILES_AT_ONCE, ROWS_AT_ONCE = 256, 2048
 
 
 def run(hydra_config: DictConfig) -> None:
-    settings, folder = read_settings(hydra_config), output_folder()
-    config = to_object(settings, ScoreConfig)
-    refuse_to_overwrite(folder, [SCORES])
+    journal = Journal("score", hydra_config, ScoreConfig, [SCORES])
+    if journal.progress.finished:
+        return
+    config = to_object(journal.settings, ScoreConfig)
     device, memory = resolve_device(config.device), Memory(**vars(config.memory))
     model = load_templates(config.checkpoint).to(device)
-    files = build_files(as_trained(config.data, model.metadata))
-    matches = model.match(files, config.chunk_size, memory)
-    with claim(folder, [SCORES], to_config(settings, ScoreConfig)):
-        write_scores(folder / SCORES, files, matches)
-    print(f"Scored {len(files)} patches; the median log ratio is {matches.log_ratio.median():.2f}.")
-    print(f"Results: {folder / SCORES}")
+    source = build_source(journal.as_trained(config.data, model.metadata))
+    journal.check(model, source)
+
+    def entries() -> Iterator[Entry]:
+        for rows in journal.blocks(FILES_AT_ONCE if source.folder else ROWS_AT_ONCE):
+            files = source.read(range(max(rows.start, journal.progress.done), rows.stop))
+            matches = model.match(files, config.chunk_size, memory)
+            yield Entry(len(files), [score_rows(files, matches)])
+
+    journal.write([Stream(SCORES, lambda _: header(SCORE_FIELDS))], entries())
+    median = np.median(read_log_ratios(journal.folder / SCORES))
+    print(f"Scored {len(source)} patches; the median log ratio is {median:.2f}.")
+    print(f"Results: {journal.folder / SCORES}")

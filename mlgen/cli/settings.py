@@ -46,6 +46,10 @@ def typed_keys() -> set[str]:
     return {text.partition("=")[0].lstrip("+~") for text in [*overrides.task, *overrides.hydra]}
 
 
+def folder_is_named() -> bool:
+    return bool(typed_keys() & {"hydra.run.dir", "hydra.sweep.dir"})
+
+
 def _flatten(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in tree.items():
         if isinstance(value, dict):

@@ -17,8 +17,9 @@ from mlgen.compositions.library import CompositionLibrary
 from mlgen.compositions.planning import layers_needed, mean_count, measure
 from mlgen.compositions.primitives import GradientEdgels, Primitives
 from mlgen.compositions.search import PROBATION, LearnOptions, Search, advance
-from mlgen.devices import full_precision, resolve_device
+from mlgen.devices import resolve_device
 from mlgen.errors import InputError
+from mlgen.guest import as_guest
 from mlgen.patches import Patches
 
 MAX_IMAGES = 2000  # of a larger set, a random sample is used
@@ -50,6 +51,7 @@ class Learner:
         layers, search, steps: another learner's attributes, to continue from where it was.
     """
 
+    @as_guest
     def __init__(
         self,
         images: Any,
@@ -71,6 +73,7 @@ class Learner:
     def library(self) -> CompositionLibrary:
         return CompositionLibrary(self.primitives, [layer.changed() for layer in self.layers]).cpu()
 
+    @as_guest
     def __iter__(self) -> Iterator[Step]:
         elements = self.points
         for depth in range(MAX_LAYERS):
@@ -96,17 +99,16 @@ class Learner:
     def _step(self, elements: Elements) -> Step:
         stage, layer = self.search.stage, self.layers[-1]
         draws = self._draws("step", len(self.steps))
-        with full_precision(self.device):
-            if stage == "repair":
-                points = self._for_repair(draws)
-                result = refinement.refine(self.layers, self.search, points, self.options, draws)
-            else:
-                wanted = self.options.areas * (SETTLING_FACTOR if stage == "settle" else 1)
-                count = math.ceil(wanted * layer.scale.rate / mean_count(elements))
-                sample = elements[draws.subset(len(elements), count)]
-                ranks = draws.permutations(len(sample), sample.width)
-                areas = areas_of(sample, group(sample, layer.scale.radius, ranks))
-                result = advance(layer, self.search, areas, self.options, draws)
+        if stage == "repair":
+            points = self._for_repair(draws)
+            result = refinement.refine(self.layers, self.search, points, self.options, draws)
+        else:
+            wanted = self.options.areas * (SETTLING_FACTOR if stage == "settle" else 1)
+            count = math.ceil(wanted * layer.scale.rate / mean_count(elements))
+            sample = elements[draws.subset(len(elements), count)]
+            ranks = draws.permutations(len(sample), sample.width)
+            areas = areas_of(sample, group(sample, layer.scale.radius, ranks))
+            result = advance(layer, self.search, areas, self.options, draws)
         layer, search = result
         number, depth = len(self.steps) + 1, len(self.layers)
         step = Step(number, depth, stage, len(layer), search.log_ratio, search.unmodelled)
@@ -125,11 +127,10 @@ class Learner:
     @torch.no_grad()
     def _ascend(self, elements: Elements, depth: int) -> Elements:
         draws, layer = self._draws("ascend", depth), self.layers[depth]
-        with full_precision(self.device):
-            found = [
-                ascend(layer, batch, draws.permutations(len(batch), batch.width))
-                for batch in elements.batches()
-            ]
+        found = [
+            ascend(layer, batch, draws.permutations(len(batch), batch.width))
+            for batch in elements.batches()
+        ]
         return Elements.join(found)
 
     def _pool(self, data: Patches) -> tuple[Elements, int]:

@@ -17,8 +17,9 @@ from mlgen.compositions.primitives import Primitives
 from mlgen.compositions.sampling import sample_points
 from mlgen.compositions.trees import unroll
 from mlgen.configured import ConfiguredModule
-from mlgen.devices import full_precision
+from mlgen.devices import refuse_mps
 from mlgen.errors import InputError
+from mlgen.guest import as_guest
 from mlgen.patches import Patches
 
 GROUPINGS = 8
@@ -29,7 +30,7 @@ MAX_SAMPLES = 10_000
 class CompositionLibrary(ConfiguredModule):
     """Turns images into pooled features or parse trees. ``mlgen.compose`` learns one.
 
-    Images are an (N, H, W) or (N, 1, H, W) stack, or a list or ``Dataset`` of any sizes. With
+    Images are in any of the forms in docs/input.md, and NaN means missing. With
     ``OwnPoints`` they are (n, 3) tables. An image's result depends on it and the seed alone.
 
     Attributes:
@@ -48,6 +49,7 @@ class CompositionLibrary(ConfiguredModule):
         """How many of the features come from each layer, from the bottom up."""
         return feature_counts(self.layers)
 
+    @as_guest
     @torch.no_grad()
     def forward(self, images: Any, groupings: int = GROUPINGS, seed: int = 0) -> Tensor:
         """(N, F) pooled features. They are not differentiable: edges are picked, not weighed."""
@@ -62,6 +64,7 @@ class CompositionLibrary(ConfiguredModule):
         parses = dict(self.iter_parses(images, groupings, seed))
         return [parses[index] for index in range(len(parses))]
 
+    @as_guest
     @torch.no_grad()
     def iter_parses(
         self, images: Any, groupings: int = GROUPINGS, seed: int = 0
@@ -69,14 +72,14 @@ class CompositionLibrary(ConfiguredModule):
         """Each image's index and parse as soon as it is ready. Images of one size come together."""
         data, levels = self.primitives.read(images), unroll(self.layers)
         for indices, ladder, pooled, origins in self._ladders(data, groupings, seed):
-            with full_precision(origins.device):
-                trees = find_trees(self.layers, levels, ladder, groupings, origins)
+            trees = find_trees(self.layers, levels, ladder, groupings, origins)
             points = ladder[0][::groupings]
             rows = [points.centres + origins[:, None], points.evidence.argmax(2, keepdim=True)]
             tables = torch.cat(rows, 2)[points.present].cpu().split(points.present.sum(1).tolist())
             for index, found, table, row in zip(indices, trees, tables, pooled.cpu(), strict=True):
                 yield index, Parse(tuple(found), table, row)
 
+    @as_guest
     @torch.no_grad()
     def sample(self, n: int, seed: int = 0, clutter: bool = False) -> list[Tensor]:
         """``n`` tables of primitives, with rows of x, y and type about a root at (0, 0).
@@ -118,12 +121,11 @@ class CompositionLibrary(ConfiguredModule):
         if not 1 <= groupings <= MAX_GROUPINGS:
             raise InputError(f"groupings={groupings}: give 1 to {MAX_GROUPINGS}")
         like = self.layers[0].priors
+        refuse_mps(like.device)
         for batch in self.primitives.batches(data, groupings, seed, like.device):
             start = 0
             for points in batch.points.batches(groupings):
                 rows = slice(start, start := start + len(points) // groupings)
-                # The settings are not held across the yield, where they would leak into the caller.
-                with full_precision(like.device):
-                    ladder = climb(self.layers, points.to(like.dtype), groupings, seed)
-                    features = pooled_features(self.layers, ladder, groupings)
+                ladder = climb(self.layers, points.to(like.dtype), groupings, seed)
+                features = pooled_features(self.layers, ladder, groupings)
                 yield batch.indices[rows], ladder, features, batch.origins[rows]

@@ -12,6 +12,7 @@ from mlgen.compositions.inference import propose
 from mlgen.compositions.layer import MAX_CHILDREN, Layer
 from mlgen.compositions.top_down import fit_trees, repair
 from mlgen.compositions.trees import Level
+from mlgen.devices import sum_into
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ def _one_branch_each(levels: Sequence[Level], counts: Sequence[Tensor]) -> list[
         ranks = count.masked_fill(level.weights == 0, -1).argsort(dim=1, stable=True).argsort(1)
         table = ranks.new_zeros(len(child), gains.shape[1] * MAX_CHILDREN)
         wins = table.scatter_reduce(1, child, ranks, "amax").gather(1, child) == ranks
-        totals = table.to(count).scatter_add(1, child, level.weights).gather(1, child)
+        totals = sum_into(level.weights, child, table.shape[1]).gather(1, child)
         gains = gains.gather(1, level.parents) * wins * totals / level.weights.clamp(min=1e-12)
         resolved.append(replace(level, weights=level.weights * gains))
     return resolved

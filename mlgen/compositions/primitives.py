@@ -15,8 +15,10 @@ from mlgen.compositions import edges
 from mlgen.compositions.draws import Draws
 from mlgen.compositions.elements import MAX_POINTS, Elements, chunk_numbers
 from mlgen.compositions.thinning import SPACING, thin
-from mlgen.devices import full_precision
+from mlgen.devices import upload
 from mlgen.errors import InputError
+from mlgen.inputs import Reader
+from mlgen.outliers import mended
 from mlgen.patches import Patches, as_patches, format_size, normalize_range, resize
 from mlgen.storage import as_tensor
 
@@ -128,11 +130,10 @@ class Edgels(Primitives):
             step = max(1, chunk_numbers(device) // max(math.prod(size), math.prod(group.size)))
             ratio = torch.tensor([group.size[1] / size[1], group.size[0] / size[0]], device=device)
             for start in range(0, len(group), step):
-                pixels = group.pixels[start : start + step].to(device)
-                with full_precision(device):
-                    images = resize(normalize_range(pixels, torch.float32)[0], size)
-                    strength, angle = self.filter(images)
-                strength = self._strong(edges.ridges(strength, angle))
+                pixels = group.pixels[start : start + step]
+                images, known = _working_images(pixels, size, device)
+                strength, angle = self.filter(images)
+                strength = self._strong(edges.ridges(strength, angle) * known)
                 phase = angle * (2 * math.pi / self.period)
                 rows, xy, phases = thin(strength, phase, ranks)
                 evidence = self._evidence(phases)
@@ -238,17 +239,25 @@ class OwnPoints(Primitives):
 
 
 def read_images(data: Any) -> Patches:
-    images = as_patches(data)
+    images = as_patches(data, Reader())
     images.check_grey()
-    images.check_finite()
     return images
+
+
+def _working_images(
+    pixels: Tensor, size: tuple[int, int], device: torch.device
+) -> tuple[Tensor, Tensor | bool]:
+    """(n, 1, h, w) images to filter, and (n, h, w) where they show more than filled-in pixels."""
+    pixels, holes = mended(pixels)
+    images = resize(normalize_range(upload(pixels, device), torch.float32)[0], size)
+    return images, holes is None or resize(holes.to(device).float(), size)[:, 0] <= 0.5
 
 
 def _extent(image: Tensor) -> float:
     """The root mean square distance of a (1, H, W) image's strong gradients from their centroid."""
     shrink = max(1, max(image.shape) / 256)
     height, width = (max(1, round(side / shrink)) for side in image.shape[1:])
-    pixels = resize(normalize_range(image[None], torch.float32)[0], (height, width))
-    strength = edges.gradient(pixels)[0][0]
+    pixels, known = _working_images(image[None], (height, width), image.device)
+    strength = (edges.gradient(pixels)[0] * known)[0]
     strong = (strength > max(1e-3, 0.25 * float(strength.max()))).nonzero().float()
     return shrink * math.sqrt(strong.var(0, correction=0).sum()) if len(strong) else 0.0

@@ -171,7 +171,8 @@ def _removal_costs(joint: Tensor) -> Tensor:
 def final_selection(layer: Layer, coverage: float) -> Layer:
     """The fewest compositions that hold ``coverage`` of their total prior, likeliest first."""
     priors, order = (layer.priors / layer.priors.sum()).sort(descending=True, stable=True)
-    return _keeping(layer, order[priors.cumsum(0) - priors < coverage])
+    priors = priors.cpu()  # a GPU's running sum is not repeatable
+    return _keeping(layer, order[: int((priors.cumsum(0) - priors < coverage).sum())])
 
 
 def _keeping(layer: Layer, rows: Tensor) -> Layer:

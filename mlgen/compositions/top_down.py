@@ -19,6 +19,7 @@ from mlgen.compositions.gaussians import determinant, identity, inverse, product
 from mlgen.compositions.grouping import Areas
 from mlgen.compositions.layer import Layer
 from mlgen.compositions.trees import Level
+from mlgen.devices import sum_into
 
 BLUR_RATIO = 1.5
 MAX_BLURS = 12
@@ -119,7 +120,7 @@ def sum_upwards(of_leaves: Tensor, levels: Sequence[Level]) -> list[Tensor]:
     """For each level, the (B, M) sums over each node's leaves."""
     sums = [of_leaves]
     for above, level in reversed(list(pairwise(levels))):
-        sums.insert(0, _to_parents(sums[0], level, above.weights.shape[1]))
+        sums.insert(0, sum_into(sums[0], level.parents, above.weights.shape[1]))
     return sums
 
 
@@ -147,8 +148,8 @@ def move_nodes(
     covariances += [level.covariances for level in levels[:-1]]
     messages = []
     for level, covariance in zip(reversed(levels), reversed(covariances), strict=True):
-        information = _to_parents(information, level, covariance.shape[1])
-        pull = _to_parents(pull, level, covariance.shape[1])
+        information = sum_into(information, level.parents, covariance.shape[1])
+        pull = sum_into(pull, level.parents, covariance.shape[1])
         damping = inverse(eye + product(information, covariance))
         information, pull = product(damping, information), times(damping, pull)
         messages.append((information, pull, damping))
@@ -163,9 +164,3 @@ def move_nodes(
         moves.append(inherited + own)
         inherited = moves[-1].gather(1, level.parents[..., None].expand(-1, -1, 2))
     return [*moves, inherited], cost
-
-
-def _to_parents(values: Tensor, level: Level, n_parents: int) -> Tensor:
-    parents = level.parents.view(*level.parents.shape, *[1] * (values.ndim - 2)).expand_as(values)
-    total = values.new_zeros(len(values), n_parents, *values.shape[2:])
-    return total.scatter_add_(1, parents, values)

@@ -3,25 +3,26 @@
 import hashlib
 import os
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from mlgen.data.images import SUFFIXES, read_image
+from mlgen.data.images import MAX_IMAGE_PIXELS, SUFFIXES, TIFF_SUFFIXES, ImageFile
+from mlgen.data.results import results_in
 from mlgen.errors import InputError
 from mlgen.files import PathLike
 
-# A folder that holds this was written by mlgen, and its pictures are results, not data.
-RUN_MARKER = ".mlgen"
-
 
 class ImageFolder(Dataset[Tensor]):
-    """The images under a folder, or one image file, each read as (H, W) grey when asked for.
+    """The images under a folder, or in one file, each read as (H, W) grey when asked for.
 
     Attributes:
-        paths: the files, sorted by name.
-        names: their paths relative to the folder.
+        paths: each image's file, sorted by name.
+        names: their paths relative to the folder. A stack's frames are ``stack.tif#0`` and so on,
+            or just numbers if the stack was named alone.
         passed_over: the names of the visible files that are not images.
     """
 
@@ -29,42 +30,71 @@ class ImageFolder(Dataset[Tensor]):
         root = Path(path).expanduser()
         if not root.exists():
             raise InputError(f"{root} does not exist; check the path")
-        if root.is_dir():
+        if is_folder := root.is_dir():
             files = {file.relative_to(root).as_posix(): file for file in walk(root)}
         else:
             files = {root.name: root}
-        self.names = sorted(name for name in files if files[name].suffix.lower() in SUFFIXES)
-        self.paths = [files[name] for name in self.names]
-        self.passed_over = sorted(files.keys() - set(self.names))
-        if not self.names:
+        images = sorted(name for name in files if files[name].suffix.lower() in SUFFIXES)
+        self.passed_over = sorted(files.keys() - set(images))
+        if not images:
             others = f" (only files such as {self.passed_over[0]})" if self.passed_over else ""
             raise InputError(
                 f"{root} holds no images{others}; name a folder of PNG, JPEG, PGM, TIFF, BMP or "
                 "WebP files"
             )
+        self.names: list[str] = []
+        self.paths: list[Path] = []
+        self._frames: list[int] = []
+        self._latest: ImageFile | None = None
+        for name in images:
+            may_be_stack = files[name].suffix.lower() in TIFF_SUFFIXES
+            frames = range(len(self._file(files[name])) if may_be_stack else 1)
+            prefix = f"{name}#" if is_folder else ""
+            self.names += [f"{prefix}{frame}" for frame in frames] if len(frames) > 1 else [name]
+            self.paths += [files[name]] * len(frames)
+            self._frames += frames
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, index: int) -> Tensor:
-        return read_image(self.paths[index])
+        return self.read(index)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_latest": None}
+
+    def read(self, index: int, max_pixels: int = MAX_IMAGE_PIXELS) -> Tensor:
+        file = self._file(self.paths[index])
+        if len(file) > 1 and file.path.suffix.lower() not in TIFF_SUFFIXES:
+            raise InputError(f"{file.path} is a TIFF of {len(file)} images; rename it to .tif")
+        return file.read(self._frames[index], max_pixels)
 
     def fingerprint(self) -> str:
         """A digest of the files' names and lengths, to tell whether the folder has changed."""
         listing = [self.names, [path.stat().st_size for path in self.paths]]
         return hashlib.sha256(ascii(listing).encode()).hexdigest()
 
+    def _file(self, path: Path) -> ImageFile:
+        """A stack is kept while its frames are read."""
+        if (file := self._latest) is None or file.path != path:
+            file = ImageFile(path)
+            self._latest = file if len(file) > 1 else None
+        return file
+
 
 def walk(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """The visible files under a folder. Links are followed, except back up the tree."""
+    """The visible files under a folder, but for mlgen's results.
+
+    Links are followed, except back up the tree.
+    """
     if (real := folder.resolve()) in ancestors:
         return
+    hidden = [".*", *results_in(folder)]
     with os.scandir(folder) as entries:
-        visible = [entry for entry in entries if not entry.name.startswith(".")]
+        visible = [e for e in entries if not any(fnmatchcase(e.name, name) for name in hidden)]
     for entry in visible:
         path = Path(entry.path)
         if entry.is_dir():
-            if not (path / RUN_MARKER).exists():
-                yield from walk(path, ancestors | {real})
+            yield from walk(path, ancestors | {real})
         elif entry.is_file() or not path.exists():  # a broken link is reported when it is read
             yield path

@@ -1,10 +1,12 @@
 """Users' own points: an .npz archive with one table for each image."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from mlgen.data.patch_files import PatchFiles
+from mlgen.data.sources import Source
 from mlgen.errors import InputError
 from mlgen.files import PathLike
 from mlgen.patches import as_patches
@@ -12,9 +14,21 @@ from mlgen.patches import as_patches
 MAX_BYTES = 2**30
 
 
-def read_points(path: PathLike) -> PatchFiles:
+class PointSource(Source):
     """Each (n, 3) array holds rows of x, y and type, and its key is the image's name."""
-    source = Path(path).expanduser()
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path).expanduser()
+        self.tables = _read_tables(self.path)
+        self.names = list(self.tables)
+
+    def read(self, rows: range) -> PatchFiles:
+        names = self.names[rows.start : rows.stop]
+        lists = as_patches([self.tables[name].reshape(-1, 3).astype(np.float64) for name in names])
+        return PointFiles(lists, self.path, names, lists.sizes())
+
+
+def _read_tables(source: Path) -> dict[str, np.ndarray]:
     advice = "save (n, 3) arrays of x, y, type with numpy.savez, one for each image"
     if not source.exists():
         raise InputError(f"{source} does not exist; check the path")
@@ -34,10 +48,10 @@ def read_points(path: PathLike) -> PatchFiles:
             )
     if not tables:
         raise InputError(f"{source} holds no arrays; {advice}")
-    lists = as_patches([table.reshape(-1, 3).astype(np.float64) for table in tables.values()])
-    return PointFiles(lists, source, list(tables), lists.sizes())
+    return tables
 
 
 class PointFiles(PatchFiles):
-    def describe(self, index: int) -> str:
-        return f"{self.names[index]} in {self.source}"
+    @staticmethod
+    def name_in_full(source: Path, names: Sequence[str], index: int) -> str:
+        return f"{names[index]} in {source}"

@@ -10,13 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlgen.data.images import to_grey
 from mlgen.errors import InputError
+from mlgen.inputs import Reader
 from mlgen.patches import MAX_WHOLE_PIXELS
-from mlgen.storage import Stack, as_stack, as_tensor
+from mlgen.storage import LazyStack, Rows, Stack
 
 SUFFIXES = frozenset({".npy", ".npz", ".pt", ".pth"})
-CHANNELS = (1, 3, 4)
 
 
 def read_stack(path: Path, key: str | None = None) -> list[Stack]:
@@ -27,10 +26,12 @@ def read_stack(path: Path, key: str | None = None) -> list[Stack]:
     try:
         content = _choose(_load(path), key)
         if isinstance(content, list | tuple):
-            return [_grey(_array(patch)[None]) for patch in content]
-        return [_grey(_array(content))]
+            return [_grey(_array(patch), is_item=True)[:] for patch in content]
+        if isinstance(stack := _grey(_array(content)), Tensor):
+            return [stack]
+        return [LazyStack(stack.shape, _Reopened(path, key, stack))]
     except InputError as error:
-        raise InputError(f"{path} {error}") from None
+        raise InputError(f"{path} {str(error).lstrip()}") from None
     except Exception as error:  # each kind of damage raises its own
         raise InputError(
             f"{path} is truncated, damaged or holds pickled objects; save plain arrays or "
@@ -68,6 +69,7 @@ def _choose(content: Any, key: str | None) -> Any:
         is_pair = isinstance(content, list | tuple) and len(content) == 2
         return content[0] if is_pair and np.ndim(content[0]) > np.ndim(content[1]) + 1 else content
     stacks = [key] if key is not None else [n for n, value in content.items() if _is_stack(value)]
+    stacks = stacks or (list(content) if len(content) == 1 else [])  # which may be one image
     if len(stacks) != 1 or stacks[0] not in content:
         names = ", ".join(map(str, content)) or "nothing"
         raise InputError(f"holds {names}; name one stack of patches in it with data.key")
@@ -89,21 +91,24 @@ def _array(value: Any) -> np.ndarray:
     return array
 
 
-def _grey(stack: np.ndarray) -> Stack:
-    shape = stack.shape
-    advice = "save it as (N, H, W), (N, C, H, W) or (N, H, W, C), with 1, 3 or 4 channels"
-    if stack.ndim == 3 and shape[2] in (3, 4) and shape[1] > 4 * shape[2]:
-        raise InputError(f"has shape {shape}, which may be one colour image; {advice}")
-    if stack.ndim == 3:
-        return as_stack(stack[:, None], _copied)
-    axes = [axis for axis in (1, 3) if stack.ndim == 4 and shape[axis] in CHANNELS]
-    axes = [axis for axis in axes if shape[axis] == 1][:1] or axes
-    if len(axes) != 1:
-        cause = "either end of which could be the channels" if axes else "not a stack of images"
-        raise InputError(f"has shape {shape}, {cause}; {advice}")
-    return as_stack(np.moveaxis(stack, axes[0], -1), lambda rows: _copied(to_grey(rows)[:, None]))
+def _grey(array: np.ndarray, is_item: bool = False) -> Stack:
+    """Copies, as what has been read must not change with the file."""
+    reader = Reader()
+    stack = reader.item(array, "") if is_item else reader.stack(array, "")
+    if stack.shape[1] != 1:
+        raise InputError(f"has shape {array.shape}; save images with 1, 3 or 4 channels")
+    return stack.clone() if isinstance(stack, Tensor) else stack
 
 
-def _copied(rows: np.ndarray) -> Tensor:
-    """What has been read must not change with the file."""
-    return as_tensor(np.array(rows, order="C"))
+class _Reopened:
+    """Reads the rows of a large stack. It pickles as the file's name, and not as its pixels."""
+
+    def __init__(self, path: Path, key: str | None, stack: Stack | None = None) -> None:
+        self.path, self.key = path.resolve(), key
+        self.stack = read_stack(path, key)[0] if stack is None else stack
+
+    def __call__(self, rows: Rows) -> Tensor:
+        return self.stack[rows].clone()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Reopened, (self.path, self.key)

@@ -26,11 +26,16 @@ def random_windows(
     patches = []
     for index, share in zip(*(v.tolist() for v in sources.unique(return_counts=True)), strict=True):
         pixels = grey_levels(photographs[index], index).float()
+        name = photographs.paths[index] if hasattr(photographs, "paths") else "a photograph"
         if pixels.shape[0] < size[0] or pixels.shape[1] < size[1]:
-            name = photographs.paths[index] if hasattr(photographs, "paths") else "a photograph"
             raise InputError(f"{name} is smaller than a patch of {format_size(size)}; remove it")
         windows = pixels.unfold(0, size[0], 1).unfold(1, size[1], 1)
         down, across = (torch.randint(n, (share,), generator=generator) for n in windows.shape[:2])
+        if (missing := pixels.isnan()).any():
+            spoiled = missing.unfold(0, size[0], 1).any(2).unfold(1, size[1], 1).any(2)
+            if not len(whole := (~spoiled).nonzero()):
+                raise InputError(f"{name} has a missing pixel in every patch; remove it")
+            down, across = whole[torch.randint(len(whole), (share,), generator=generator)].T
         patches.append(windows[down, across])
     return RandomWindows(torch.cat(patches)[:, None], sources)
 

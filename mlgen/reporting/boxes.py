@@ -3,9 +3,9 @@
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.nn.functional import interpolate
 from torchvision.utils import draw_bounding_boxes
 
+from mlgen.patches import resample
 from mlgen.templates.scanning.detections import Detections
 
 MAX_SIDE = 2048
@@ -13,10 +13,10 @@ MAX_BOXES = 500
 
 
 def boxes_picture(image: Tensor, found: Detections) -> Image.Image:
-    """``image`` is (H, W) from 0 to 1. Each box is labelled with its log ratio."""
+    """``image`` is from ``as_image``. Each box is labelled with its log ratio."""
     zoom, found = min(1.0, MAX_SIDE / max(image.shape)), found[:MAX_BOXES]
     size = [max(1, round(side * zoom)) for side in image.shape]
-    grey = interpolate(image.cpu()[None, None], size, mode="bilinear", antialias=True)[0]
+    grey = resample(image.nan_to_num(0).clamp(0, 1)[None, None], size)[0]
     picture = (255 * grey).round().to(torch.uint8).repeat(3, 1, 1)
     if len(found):
         corners = (zoom * (found.corners + 0.5) - 0.5).flatten(1)

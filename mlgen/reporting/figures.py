@@ -44,12 +44,17 @@ def image_grid(images: Tensor, columns: int = 8) -> Tensor:
 
 
 def save_picture(picture: Tensor | Figure, path: Path) -> None:
+    write_atomically(path, picture_bytes(picture))
+
+
+def picture_bytes(picture: Tensor | Figure) -> bytes:
+    """As a PNG."""
     buffer = io.BytesIO()
     if isinstance(picture, Figure):
         picture.savefig(buffer, format="png", dpi=100)
     else:
         Image.fromarray((255 * picture).round().byte().numpy()).save(buffer, "png")
-    write_atomically(path, buffer.getvalue())
+    return buffer.getvalue()
 
 
 def panels(count: int, columns: int, size: tuple[float, float]) -> tuple[Figure, list[Axes]]:

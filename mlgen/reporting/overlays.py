@@ -11,6 +11,7 @@ from torch import Tensor
 from mlgen.compositions.library import CompositionLibrary
 from mlgen.compositions.parses import Parse
 from mlgen.compositions.primitives import OwnPoints
+from mlgen.outliers import bad_pixels
 from mlgen.patches import Patches
 from mlgen.reporting.figures import panels
 from mlgen.reporting.strokes import draw_primitives, palette
@@ -47,7 +48,8 @@ def _draw(
     """A colour for each child of a root. Primitives in no tree are thin and grey."""
     primitives, points = library.primitives, parse.points
     if not isinstance(primitives, OwnPoints):
-        axis.imshow(image[0].double().numpy(), "gray", alpha=0.4)
+        pixels = image[0].double().numpy()
+        axis.imshow(np.ma.masked_where(bad_pixels(pixels), pixels), "gray", alpha=0.4)
     else:
         axis.set_aspect("equal", "datalim")
         axis.invert_yaxis()

@@ -4,53 +4,48 @@ import csv
 import io
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from mlgen.data.patch_files import PatchFiles
 from mlgen.files import write_atomically
 from mlgen.templates.inference import Matches
 from mlgen.templates.scanning.detections import Detections
 
-ROWS_AT_ONCE = 4096
+SCORE_FIELDS = ("log_ratio", "template", "scale", "rotation", "x", "y")
+DETECTION_FIELDS = (*SCORE_FIELDS, "width", "height")
 
 
-def write_scores(path: Path, files: PatchFiles, matches: Matches) -> None:
+def header(fields: Sequence[str]) -> bytes:
+    return _encoded([["name", *fields]])
+
+
+def score_rows(files: PatchFiles, matches: Matches) -> bytes:
     x, y = files.in_original_pixels(matches.x.cpu(), matches.y.cpu())
-    columns = {
-        "log_ratio": matches.log_ratio,
-        "template": matches.template,
-        "scale": matches.scale,
-        "rotation": matches.rotation,
-        "x": x,
-        "y": y,
-    }
-    _write_csv(path, files.names, columns)
+    return _rows(files.names, replace(matches, x=x, y=y), SCORE_FIELDS)
 
 
-def write_detections(path: Path, names: Sequence[str], found: Sequence[Detections]) -> None:
-    fields = ("log_ratio", "template", "scale", "rotation", "x", "y", "width", "height")
-    columns = {field: torch.cat([getattr(each, field) for each in found]) for field in fields}
-    rows = [name for name, each in zip(names, found, strict=True) for _ in range(len(each))]
-    _write_csv(path, rows, columns)
+def detection_rows(name: str, found: Detections) -> bytes:
+    return _rows([name] * len(found), found, DETECTION_FIELDS)
 
 
-def _write_csv(path: Path, names: Sequence[str], columns: dict[str, Tensor]) -> None:
-    def encoded(rows: Iterable[list[str]]) -> bytes:
-        csv.writer(text := io.StringIO()).writerows(rows)
-        return text.getvalue().encode(errors="backslashreplace")
+def read_log_ratios(path: Path) -> np.ndarray:
+    with path.open(encoding="utf-8", newline="") as file:
+        return np.fromiter((row[1] for row in itertools.islice(csv.reader(file), 1, None)), float)
 
-    def rows_from(start: int) -> Iterator[list[str]]:
-        values = (column[start : start + ROWS_AT_ONCE].tolist() for column in columns.values())
-        for index, numbers in enumerate(zip(*values, strict=True), start):
-            yield [as_text(names[index]), *(f"{number:.8g}" for number in numbers)]
 
-    parts = map(rows_from, range(0, len(names), ROWS_AT_ONCE))
-    write_atomically(path, map(encoded, itertools.chain([[["name", *columns]]], parts)))
+def _rows(names: Sequence[str], results: Matches | Detections, fields: Sequence[str]) -> bytes:
+    columns = ([f"{n:.8g}" for n in getattr(results, field).tolist()] for field in fields)
+    return _encoded(zip(map(as_text, names), *columns, strict=True))
+
+
+def _encoded(rows: Iterable[Sequence[str]]) -> bytes:
+    csv.writer(text := io.StringIO()).writerows(rows)
+    return text.getvalue().encode(errors="backslashreplace")
 
 
 def as_text(cell: str) -> str:

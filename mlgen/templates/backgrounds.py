@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from mlgen.errors import InputError
+from mlgen.guest import as_guest
 from mlgen.templates.front_ends import Shape
 from mlgen.templates.photographs import (
     Photographs,
     PhotoWindows,
+    as_photographs,
     bundled_photographs,
     rotated_windows,
 )
@@ -69,6 +71,7 @@ class Recorded(Background):
     name = "recorded"
     patches: Tensor = field(repr=False)
 
+    @as_guest
     def sample(self, count: int, shape: Shape, generator: torch.Generator) -> BackgroundSample:
         if self.patches.shape[1:] != shape:
             raise InputError(
@@ -89,6 +92,7 @@ class DrawnOnce(Background):
     inner: Background
     drawn: dict[Shape, BackgroundSample] = field(default_factory=dict, repr=False)
 
+    @as_guest
     def sample(self, count: int, shape: Shape, generator: torch.Generator) -> BackgroundSample:
         if shape not in self.drawn:
             self.drawn[shape] = self.inner.sample(count, shape, generator)
@@ -101,6 +105,7 @@ class IID(Background):
 
     name = "iid"
 
+    @as_guest
     def sample(self, count: int, shape: Shape, generator: torch.Generator) -> BackgroundSample:
         return BackgroundSample(standardize(torch.randn(count, *shape, generator=generator)))
 
@@ -120,6 +125,7 @@ class GRF(Background):
             raise InputError(f"background.bandwidth={self.bandwidth}: give 0 < pixels <= 1000")
         object.__setattr__(self, "bandwidth", float(self.bandwidth))
 
+    @as_guest
     def sample(self, count: int, shape: Shape, generator: torch.Generator) -> BackgroundSample:
         noise = torch.randn(count, *shape, generator=generator).double()
         field = self._covariance_root(shape[1]) @ noise @ self._covariance_root(shape[2])
@@ -141,10 +147,8 @@ class _Photographic(Background):
     photographs: Photographs | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        if self.photographs is not None and (
-            isinstance(self.photographs, str) or not hasattr(self.photographs, "__len__")
-        ):
-            raise InputError("photographs must be a list of images; use mlgen.ImageFolder(path)")
+        if self.photographs is not None:
+            object.__setattr__(self, "photographs", as_photographs(self.photographs))
 
     @property
     def source(self) -> Photographs | None:
@@ -175,11 +179,12 @@ class Clutter(_Photographic):
     """All patches of randomly rotated photographs, but for flat ones.
 
     Args:
-        photographs: grey (H, W) images; left out, scikit-image's bundled ones.
+        photographs: whole images in any form; left out, scikit-image's bundled ones.
     """
 
     name = "clutter"
 
+    @as_guest
     def sample(self, count: int, shape: Shape, generator: torch.Generator) -> BackgroundSample:
         found = self._windows(shape, generator)
         return self._draw(found, found.roughness.isfinite(), count, generator)
@@ -190,7 +195,7 @@ class Natural(_Photographic):
     """Smooth patches of randomly rotated photographs.
 
     Args:
-        photographs: grey (H, W) images; left out, scikit-image's bundled ones.
+        photographs: whole images in any form; left out, scikit-image's bundled ones.
         fraction: the share of windows, smoothest first, that count as smooth.
         eta: the paper's fixed bound on roughness (equation 3.5), instead of ``fraction``.
     """
@@ -206,6 +211,7 @@ class Natural(_Photographic):
         if not 0 < self.fraction <= 1:
             raise InputError(f"background.fraction={self.fraction}: give a share, 0 < share <= 1")
 
+    @as_guest
     def sample(self, count: int, shape: Shape, generator: torch.Generator) -> BackgroundSample:
         found = self._windows(shape, generator)
         usable = found.roughness[found.roughness.isfinite()]

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from mlgen.configured import ConfiguredModule
+from mlgen.devices import refuse_mps
 from mlgen.errors import InputError
+from mlgen.inputs import Reader
 from mlgen.memory import Memory
-from mlgen.patches import Patches, PatchesLike, Size, format_size
+from mlgen.patches import Patches, PatchesLike, Size, as_patches, format_size
 from mlgen.templates.backgrounds import IID, Background
 from mlgen.templates.inference import Matches
 from mlgen.templates.sphere import standardize
@@ -48,6 +50,17 @@ class TemplateModel(ConfiguredModule):
         self.templates = nn.Parameter(standardize(torch.randn(n_templates, channels, *self.size)))
         self.background: Background = IID()
         self.metadata: dict[str, Any] = {}
+
+    def read(self, patches: PatchesLike) -> Patches:
+        """Images in any form, with the channels that this model takes."""
+        refuse_mps(self.templates.device)
+        is_direct = self.takes_channels == self.templates.shape[1]
+        narrowest = min(self.size[1], Reader.narrowest) if is_direct else Reader.narrowest
+        return as_patches(patches, Reader(self.takes_channels, narrowest))
+
+    @property
+    def takes_channels(self) -> int:
+        return self.templates.shape[1]
 
     @property
     def pictures(self) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from mlgen.errors import InputError
+from mlgen.guest import as_guest
 from mlgen.memory import Memory
 from mlgen.patches import Patches, PatchesLike, as_patches, resize
 from mlgen.templates.backgrounds import Background, Clutter
@@ -78,11 +79,12 @@ class Detector(TemplateMixture):
     def default_background() -> Background:
         return Clutter()
 
+    @as_guest
     def align(
         self, patches: PatchesLike, chunk_size: int | None = None, memory: Memory | None = None
     ) -> Tensor:
         """(N, 1, H, W) the crops at the front end's resolution, with their shifts undone."""
-        return self._aligned(as_patches(patches), chunk_size, memory)[0]
+        return self._aligned(self.read(patches), chunk_size, memory)[0]
 
     @torch.no_grad()
     def describe_(self, patches: Patches) -> None:
@@ -92,6 +94,7 @@ class Detector(TemplateMixture):
             standardize((members @ standardize(aligned).flatten(1)).view_as(self.means))
         )
 
+    @as_guest
     @torch.no_grad()
     def sample(self, n: int, seed: int = 0) -> Tensor:
         """(n, 1, H, W) approximate samples, standardized.

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from mlgen.devices import full_precision, resolve_device
+from mlgen.devices import resolve_device
 from mlgen.errors import InputError
-from mlgen.patches import Patches, PatchesLike, as_patches
+from mlgen.guest import as_guest
+from mlgen.patches import Patches, PatchesLike
 from mlgen.ranks import Ranks
 from mlgen.storage import as_tensor
 from mlgen.templates.backgrounds import IID, Background, draw_for_fitting
@@ -49,6 +50,7 @@ class EM:
         history: an earlier run's ``history``, to continue it.
     """
 
+    @as_guest
     def __init__(
         self,
         model: TemplateMixture,
@@ -71,8 +73,8 @@ class EM:
         device = resolve_device(self.options.device)
         if self.options.device == "auto" and model.templates.is_cuda:
             device = model.templates.device
-        with torch.no_grad(), full_precision(device), full_precision(torch.device("cpu")):
-            given = as_patches(patches)
+        with torch.no_grad():
+            given = model.read(patches)
             given.check_finite()
             if not len(given):
                 raise InputError("there are no patches; pass at least one")
@@ -80,7 +82,7 @@ class EM:
             kept = _usable(given, given, model) if plain else given
             self.patch_size = kept.smallest
             # A copy holds the front end, which may learn from the background, until ``finish``.
-            self.working = copy.deepcopy(model)
+            self.working = copy.deepcopy(model).to(device)
             self._draw_background()
             seen = self.working.prepare(given)
             self.given = kept if plain else _usable(given, seen, model)
@@ -130,12 +132,13 @@ class EM:
         """How many iterations have been run."""
         return sum(len(result.log_ratios) for result in self.history)
 
+    @as_guest
     def __iter__(self) -> Iterator[Iteration]:
         history, device = self.history, self.layout.device
         parameters = history[-1].parameters.map(lambda v: v.to(device)) if history else None
         while True:
-            # The settings are not held across the yield, where they would leak into the caller.
-            with torch.no_grad(), full_precision(device):
+            # Not across the yield, where it would leak into the caller.
+            with torch.no_grad():
                 result = history[-1] if history else None
                 if result is None or parameters is None or self._is_over(result):
                     if (result := self._begin_stage(parameters)) is None:
@@ -150,6 +153,7 @@ class EM:
             history[place] = [result]
             yield Iteration(self.step, result, ends_stage=self._is_over(result))
 
+    @as_guest
     def finish(self, calibrate: bool = True) -> FitReport:
         """Run whatever is left, put the best restart into the model, and calibrate a detector."""
         for _ in self:
@@ -171,26 +175,28 @@ class EM:
             diagnosis=diagnose(best.parameters, self.layout),
         )
 
+    @as_guest
     def snapshot(self) -> TemplateMixture:
         """A copy of the model with the latest iteration's parameters."""
         return self._install(self.history[-1].parameters, copy.deepcopy(self.model))
 
+    @as_guest
     def matches(self, most: int | None = None) -> Matches:
         """The most probable template and pose for each patch that is not flat, or for ``most``."""
         layout = self.layout
         if most is not None and most < len(self.patches):
             layout = layout.of(self.patches.select(self.patches.spread(most)))
         parameters = self.model.get_parameters().map(lambda v: v.to(layout.device))
-        with full_precision(layout.device):
-            return best_matches(parameters, layout)
+        return best_matches(parameters, layout)
 
     def _install(self, parameters: Parameters, model: TemplateMixture) -> TemplateMixture:
         model.set_parameters(parameters)
         model.front_end = self.working.front_end
         model.patch_size, model.background = self.patch_size, self.portable_background
         model.box_size, model.calibration = self.box_size, None
-        model.describe_(self.given)
-        return model
+        home = model.templates.device
+        model.to(self.layout.device).describe_(self.given)
+        return model.to(home)
 
     def _begin_stage(self, parameters: Parameters | None) -> StageResult | None:
         """The next round, stage or restart, with no iterations yet. None if all are done."""

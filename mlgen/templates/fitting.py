@@ -36,7 +36,7 @@ def fit(
     A mixture is fitted by EM, and gets a report. Principal templates have a closed form.
 
     Args:
-        patches: an (N, H, W) or (N, C, H, W) tensor or array, or a list or ``Dataset`` of patches.
+        patches: a tensor or array, or a list, ``Dataset`` or ``DataLoader``, which is read once.
         background: from ``mlgen.backgrounds``; left out, ``Natural()``, or for a detector
             ``Clutter()``.
         **options: the fields of ``FitOptions``, such as ``seed``, ``max_iter`` and ``n_init``.

@@ -24,6 +24,14 @@ class FrontEnd:
     def __call__(self, pixels: Tensor) -> Tensor:
         return pixels
 
+    def tables(self, size: Size, device: torch.device) -> dict[str, Tensor]:
+        """The constants for patches of one size. An exported scorer keeps them as its buffers."""
+        return {}
+
+    def with_tables(self, pixels: Tensor, tables: dict[str, Tensor]) -> Tensor:
+        """The same as calling it, but no tensor is made on any particular device."""
+        return self(pixels)
+
     def dense(self, images: Tensor) -> Tensor:
         """The same for whole images, which are already at the resolution of the output."""
         return images
@@ -71,16 +79,18 @@ class Downsample(FrontEnd):
         object.__setattr__(self, "resolution", tuple(map(int, self.resolution)))
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        down, across = self._averages(pixels)
+        return self.with_tables(pixels, self.tables(_size_of(pixels), pixels.device))
+
+    def with_tables(self, pixels: Tensor, tables: dict[str, Tensor]) -> Tensor:
         pixels = pixels.double()
         corner = pixels[..., :1, :1, :1]  # averaging around it keeps a flat patch exactly flat
-        return down @ (pixels - corner) @ across.T + corner
+        return tables["down"] @ (pixels - corner) @ tables["across"].T + corner
 
     def output_size(self, size: Size) -> Size:
         return self.resolution[0], self.resolution[1]
 
     def lift(self, pixels: Tensor, wanted: Tensor) -> Tensor:
-        down, across = map(_smooth_inverse, self._averages(pixels))
+        down, across = map(_smooth_inverse, self.tables(_size_of(pixels), pixels.device).values())
         return pixels + down @ (wanted - self(pixels)) @ across.T
 
     def for_windows(self, size: Size) -> FrontEnd:
@@ -96,15 +106,20 @@ class Downsample(FrontEnd):
                 )
         return patches.map(self)
 
-    def _averages(self, pixels: Tensor) -> list[Tensor]:
+    def tables(self, size: Size, device: torch.device) -> dict[str, Tensor]:
         """For each axis, (coarse, fine): the share of each coarse pixel that a fine one covers."""
-        matrices = []
-        for coarse, fine in zip(self.resolution, pixels.shape[-2:], strict=True):
-            edges = torch.arange(coarse + 1, dtype=torch.float64, device=pixels.device)
-            starts = torch.arange(fine, device=pixels.device)
-            covered = (edges[:, None] * fine / coarse - starts).clamp(0, 1)
-            matrices.append(covered.diff(dim=0) * coarse / fine)
+        matrices = {}
+        for name, coarse, fine in zip(("down", "across"), self.resolution, size, strict=True):
+            edges = torch.arange(coarse + 1, dtype=torch.float64, device=device)
+            covered = (edges[:, None] * fine / coarse - torch.arange(fine, device=device)).clamp(
+                0, 1
+            )
+            matrices[name] = covered.diff(dim=0) * coarse / fine
         return matrices
+
+
+def _size_of(pixels: Tensor) -> Size:
+    return pixels.shape[-2], pixels.shape[-1]
 
 
 def _smooth_inverse(average: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, conv2d, pad, unfold
 
+from mlgen.devices import upload
 from mlgen.patches import Patches, Size, unit_range
 from mlgen.templates.front_ends import FrontEnd, Shape
 
@@ -59,17 +60,37 @@ class OrientedGradients(FrontEnd):
         return cls((height, width), torch.zeros(()), whitening)
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        return self.dense(self._resized(pixels))
+        """Computed on the GPU if the filter is there. The result is where the pixels are."""
+        where = pixels.device if self.whitening.is_cpu else self.whitening.device
+        tables = self.tables((pixels.shape[2], pixels.shape[3]), where)
+        return self.with_tables(upload(pixels, where), tables).to(pixels.device)
+
+    def tables(self, size: Size, device: torch.device) -> dict[str, Tensor]:
+        tables = _filters(device) | {
+            "mean": self.mean.to(device, torch.float32),
+            "whitening": self.whitening.to(device, torch.float32),
+        }
+        if size != self.resolution:  # matrices do the resizing, as they can be exported
+            for name, have, want in zip(("down", "across"), size, self.resolution, strict=True):
+                tables[name] = _resizing(have, want, device)
+        return tables
+
+    def with_tables(self, pixels: Tensor, tables: dict[str, Tensor]) -> Tensor:
+        images = unit_range(pixels.double())
+        if "down" in tables:
+            images = tables["down"] @ images @ tables["across"].T
+        return _whitened(images, tables)
 
     def dense(self, images: Tensor) -> Tensor:
         """(n, 8, H / 3, W / 3), from (n, 1, H, W) images whose range is about 1."""
-        maps, activity = _normalized_gradients(images)
-        maps = (maps - self.mean.to(maps)) * activity  # a flat region is exactly zero
-        return conv2d(maps, self.whitening.to(maps), padding=NEIGHBOURHOOD // 2)
+        tables = self.tables(self.resolution, images.device)
+        return _whitened(images, {name: table.to(images) for name, table in tables.items()})
 
     def fitted(self, background: Tensor) -> "OrientedGradients":
         """With the filter that decorrelates neighbouring cells of ``background`` patches."""
-        plain = replace(self.for_crops(self.resolution), resolution=self.resolution)
+        plain = self.for_crops(self.resolution)
+        identity = plain.whitening.to(self.whitening.device)
+        plain = replace(plain, resolution=self.resolution, whitening=identity)
         maps = torch.cat([plain(batch) for batch in background.split(BATCH)])
         mean, dimensions = maps.mean(), DIRECTIONS * NEIGHBOURHOOD**2
         covariance = torch.zeros(dimensions, dimensions, dtype=torch.float64)
@@ -93,17 +114,6 @@ class OrientedGradients(FrontEnd):
         patches.check_grey()
         return patches.map(self, BATCH)
 
-    def _resized(self, pixels: Tensor) -> Tensor:
-        """In float32 with a range of 1. Matrices do the resizing, as they can be exported."""
-        pixels = unit_range(pixels.double())
-        if pixels.shape[2:] == self.resolution:
-            return pixels
-        down, across = (
-            _resizing(have, want, pixels.device)
-            for have, want in zip(pixels.shape[2:], self.resolution, strict=True)
-        )
-        return down @ pixels @ across.T
-
 
 def _resizing(have: int, want: int, device: torch.device) -> Tensor:
     """(want, have) anti-aliased linear interpolation."""
@@ -114,33 +124,38 @@ def _resizing(have: int, want: int, device: torch.device) -> Tensor:
     return weights / weights.sum(1, keepdim=True)
 
 
-def _normalized_gradients(images: Tensor) -> tuple[Tensor, Tensor]:
+def _filters(device: torch.device) -> dict[str, Tensor]:
+    angles = torch.arange(DIRECTIONS, device=device).float() * (2 * math.pi / DIRECTIONS)
+    # A gradient counts for the two directions on either side of it.
+    beyond = math.cos(2 * math.pi / DIRECTIONS)
+    votes = torch.stack([angles.cos(), angles.sin(), torch.full_like(angles, -beyond)])
+    taps = torch.softmax(-0.5 * (torch.arange(-3, 4, device=device).float() / BLUR) ** 2, 0)
+    blur = (taps[:, None] * taps).expand(DIRECTIONS, 1, -1, -1)
+    return {"votes": votes / (1 - beyond), "blur": blur}
+
+
+def _whitened(images: Tensor, tables: dict[str, Tensor]) -> Tensor:
+    maps, activity = _normalized_gradients(images, tables)
+    maps = (maps - tables["mean"]) * activity  # a flat region is exactly zero
+    return conv2d(maps, tables["whitening"], padding=NEIGHBOURHOOD // 2)
+
+
+def _normalized_gradients(images: Tensor, tables: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
     """Each direction's share of the local gradient energy, and whether a cell has any."""
     # In these units the guards below are not tiny. ONNX's optimizer takes a tiny term for zero.
     padded = pad(images / FLAT_GRADIENT, (1, 1, 1, 1), "replicate")
     dx = padded[..., 1:-1, 2:] - padded[..., 1:-1, :-2]
     dy = padded[..., 2:, 1:-1] - padded[..., :-2, 1:-1]
     length = (dx * dx + dy * dy + 1e-6).sqrt()
-    angles = torch.arange(DIRECTIONS, device=images.device).to(images) * (2 * math.pi / DIRECTIONS)
-    # A gradient counts for the two directions on either side of it.
-    beyond = math.cos(2 * math.pi / DIRECTIONS)
-    weights = torch.stack([angles.cos(), angles.sin(), torch.full_like(angles, -beyond)])
     # This leaves the channels last in memory, where the pooling is several times faster.
-    votes = torch.cat([dx, dy, length], 1).flatten(2).mT @ (weights / (1 - beyond))
-    cells = _pooled(votes.relu_().unflatten(1, images.shape[2:]).movedim(3, 1))
+    votes = torch.cat([dx, dy, length], 1).flatten(2).mT @ tables["votes"]
+    votes = votes.relu_().unflatten(1, images.shape[2:]).movedim(3, 1)
+    cells = conv2d(votes, tables["blur"], stride=CELL, padding=3 - CELL // 2, groups=DIRECTIONS)
     energy = cells.sum(1, keepdim=True).square()
     energy = _local_mean(energy, NEAR) + FAR_SHARE * _local_mean(energy, FAR)
     # The root evens out strong and weak edges. Its slope at zero is kept finite.
     maps = (cells * (energy + 1).rsqrt() + 1e-6).sqrt()
     return maps, energy / (energy + 1)
-
-
-def _pooled(maps: Tensor) -> Tensor:
-    """Blurred, and sampled at the centre of each cell."""
-    steps = torch.arange(-3, 4, device=maps.device).to(maps)
-    taps = torch.softmax(-0.5 * (steps / BLUR) ** 2, 0)
-    kernel = (taps[:, None] * taps).expand(DIRECTIONS, 1, -1, -1)
-    return conv2d(maps, kernel, stride=CELL, padding=3 - CELL // 2, groups=DIRECTIONS)
 
 
 def _local_mean(values: Tensor, side: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from importlib.util import find_spec
 from typing import Protocol
 
 import torch
@@ -68,6 +69,10 @@ def choose_kernel(name: str, layout: Layout) -> type[Kernel]:
         from mlgen.templates.cpu.kernel import CpuKernel
 
         return CpuKernel
+    if find_spec("triton") is None:
+        raise InputError(
+            "fit.kernel=fused needs Triton on a GPU; install it, or use fit.kernel=auto"
+        )
     from mlgen.templates.cuda.kernel import CudaKernel
 
     return CudaKernel

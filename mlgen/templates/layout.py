@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from mlgen.devices import upload
 from mlgen.errors import InputError
 from mlgen.memory import Memory, check_chunk_size
 from mlgen.patches import Patches, Size, SizeGroup, format_size, normalize_range
@@ -274,7 +275,7 @@ class Layout:
 
         pixels, gains, inside, anchors = [], [], [], []
         for piece in pieces:
-            images, gain = normalize_range(piece.read().to(self.device), self.dtype)
+            images, gain = normalize_range(upload(piece.read(), self.device), self.dtype)
             gains.append(gain)
             pixels.append(self.frame(images, places))
             inside.append(self.frame(torch.ones_like(images[: 1 if uniform else None, 0]), places))
@@ -314,7 +315,7 @@ class Layout:
         return pad(images, (left, right, top, bottom))
 
     def _tensor(self, array: np.ndarray, dtype: torch.dtype) -> Tensor:
-        return torch.as_tensor(array, dtype=dtype, device=self.device)
+        return upload(torch.as_tensor(array, dtype=dtype), self.device)
 
     def _check(self) -> None:
         check_chunk_size(self.chunk_size)

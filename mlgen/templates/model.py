@@ -1,19 +1,20 @@
 """The template mixture as a torch module."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import Dataset
 
-from mlgen.devices import full_precision
+from mlgen.devices import refuse_mps
 from mlgen.errors import InputError
+from mlgen.guest import as_guest
+from mlgen.inputs import grey_images
 from mlgen.memory import Memory
-from mlgen.patches import Patches, PatchesLike, Size, as_patches, format_size, items_of
+from mlgen.patches import Patches, PatchesLike, Size, format_size
 from mlgen.templates import inference
 from mlgen.templates.backgrounds import Background, Natural
 from mlgen.templates.base import TemplateModel, require_size
@@ -23,12 +24,13 @@ from mlgen.templates.inference import Matches, Placements, Posterior
 from mlgen.templates.layout import Layout, Piece
 from mlgen.templates.likelihood import Coefficients, chunk_terms, log_ratios
 from mlgen.templates.parameters import Parameters
-from mlgen.templates.photographs import Photographs, bundled_photographs
+from mlgen.templates.photographs import Photographs, as_photographs, bundled_photographs
 from mlgen.templates.poses import Poses
 from mlgen.templates.sampling import draw_backgrounds, draw_correlations, project, seeded
 from mlgen.templates.scanning.calibration import Calibration, calibrate
 from mlgen.templates.scanning.detections import Detections, Scan
-from mlgen.templates.scanning.scanner import Scanner, as_image
+from mlgen.templates.scanning.layers import as_image
+from mlgen.templates.scanning.scanner import Scanner
 from mlgen.templates.sphere import standardize
 from mlgen.templates.variance import check_grey_levels
 from mlgen.templates.warps import Warps
@@ -41,8 +43,8 @@ FRONT_ENDS = {kind.name: kind for kind in (FrontEnd, Downsample, OrientedGradien
 class TemplateMixture(TemplateModel):
     """A mixture of correlation templates over poses, scored against a background model.
 
-    Patches are (N, H, W) or (N, C, H, W), or a list or dataset if their sizes differ. They may
-    have any dtype, offset, gain and device; results are on the model's device.
+    Patches are a stack, one image, or a list, ``Dataset`` or ``DataLoader``; docs/input.md lists
+    the forms. They may have any dtype, offset, gain and device; results are on the model's device.
 
     Args:
         n_templates: the number of components, M.
@@ -122,21 +124,21 @@ class TemplateMixture(TemplateModel):
                 "lower model.n_templates or model.size, or use fewer poses"
             )
 
+    @as_guest
     def forward(
         self, patches: PatchesLike, chunk_size: int | None = None, memory: Memory | None = None
     ) -> Tensor:
         """(N,) ``log p(y) / p0(y)``, differentiable in the patches and the templates."""
-        patches = as_patches(patches)
+        patches = self.read(patches)
         if not len(patches):
             return self.templates.new_zeros(0)
-        with full_precision(self.templates.device):
-            layout = self.layout(patches, chunk_size, memory)
-            coefficients = Coefficients.of(self.get_parameters(), layout)
+        layout = self.layout(patches, chunk_size, memory)
+        coefficients = Coefficients.of(self.get_parameters(), layout)
 
+        @as_guest  # the backward pass may run it again
         def score(pieces: list[Piece]) -> Tensor:
-            with full_precision(layout.device):
-                chunk = layout.chunk(pieces)
-                return log_ratios(coefficients, chunk_terms(coefficients, chunk, layout), chunk)[0]
+            chunk = layout.chunk(pieces)
+            return log_ratios(coefficients, chunk_terms(coefficients, chunk, layout), chunk)[0]
 
         def score_lightly(pieces: list[Piece]) -> Tensor:
             # Recomputing in the backward pass keeps one chunk's windows in memory, not all.
@@ -145,29 +147,31 @@ class TemplateMixture(TemplateModel):
         lightly = torch.is_grad_enabled() and not layout.can_keep(layout.working_bytes)
         return layout.patches.gather(map(score_lightly if lightly else score, layout.plan()))
 
+    @as_guest
     @torch.no_grad()
     def posterior(
         self, patches: PatchesLike, chunk_size: int | None = None, memory: Memory | None = None
     ) -> Posterior:
         """The probability of every template and pose, with places in the front end's pixels."""
-        with full_precision(self.templates.device):
-            layout = self.layout(as_patches(patches), chunk_size, memory)
-            return inference.posterior(self.get_parameters(), layout)
+        layout = self.layout(self.read(patches), chunk_size, memory)
+        return inference.posterior(self.get_parameters(), layout)
 
+    @as_guest
     @torch.no_grad()
     def match(
         self, patches: PatchesLike, chunk_size: int | None = None, memory: Memory | None = None
     ) -> Matches:
         """Each patch's log ratio, and its most probable template and pose."""
-        patches = as_patches(patches)
+        patches = self.read(patches)
         best, seen = self._match(patches, chunk_size, memory)
         tall, wide = (patches.sizes().double() / seen.sizes()).to(best.x.device).T
         return replace(best, x=(best.x + 0.5) * wide - 0.5, y=(best.y + 0.5) * tall - 0.5)
 
+    @as_guest
     def detect(
-        self, images: Iterable[Any] | Dataset, false_alarms: float = FALSE_ALARMS, **scan: Any
+        self, images: PatchesLike, false_alarms: float = FALSE_ALARMS, **scan: Any
     ) -> list[Detections]:
-        """Find the thing in whole grey images of any sizes: a list, a stack or a ``Dataset``.
+        """Find the thing in whole images, in any form and of any sizes. NaN means missing.
 
         A model that is not calibrated is first calibrated on the bundled photographs.
 
@@ -176,12 +180,10 @@ class TemplateMixture(TemplateModel):
             **scan: the fields of ``Scan``, such as ``min_scale`` and ``rotations``.
         """
         poses, scanner = Scan(**scan), self.scanner()
-        threshold, names = self.threshold(false_alarms, poses), getattr(images, "paths", None)
+        threshold = self.threshold(false_alarms, poses)
         return [
-            scanner.detect(
-                as_image(image, str(names[i]) if names else f"image {i}"), poses, threshold
-            )[0]
-            for i, image in enumerate(items_of(images))
+            scanner.detect(as_image(image, "an image"), poses, threshold)[0]
+            for image in grey_images(images)
         ]
 
     def threshold(self, false_alarms: float = FALSE_ALARMS, scan: Scan | None = None) -> float:
@@ -192,28 +194,33 @@ class TemplateMixture(TemplateModel):
         windows = 1e6 * self.scanner().windows_per_pixel(scan or Scan())
         return calibration.threshold(false_alarms / windows)
 
+    @as_guest
     def calibrate_(
-        self, photographs: Photographs | None = None, device: torch.device | None = None
+        self,
+        photographs: PatchesLike | Photographs | None = None,
+        device: torch.device | None = None,
     ) -> Calibration:
         """Count false alarms on photographs that lack the thing; left out, the bundled ones."""
-        photographs = bundled_photographs() if photographs is None else photographs
-        self.calibration = calibrate(self.scanner(device), photographs)
+        source = bundled_photographs() if photographs is None else as_photographs(photographs)
+        self.calibration = calibrate(self.scanner(device), source)
         return self.calibration
 
     def scanner(self, device: torch.device | None = None) -> Scanner:
-        if self.background_shape(self.patch_size)[0] != 1:
+        if self.takes_channels != 1:
             raise InputError("only a model of grey patches can scan; score windows with it instead")
-        device = device or self.templates.device
+        refuse_mps(device := device or self.templates.device)
         return Scanner(self.get_parameters(), self.front_end, self.box_size, device)
 
+    @as_guest
     def align(
         self, patches: PatchesLike, chunk_size: int | None = None, memory: Memory | None = None
     ) -> Tensor:
         """(N, C, h, w) the patches with their most probable poses undone, in their own units."""
-        best, seen = self._match(as_patches(patches), chunk_size, memory)
+        best, seen = self._match(self.read(patches), chunk_size, memory)
         where = Placements(*(v[:, None] for v in (best.scale, best.rotation, best.x, best.y)))
         return inference.cut_at(seen, where, self.size)[:, 0].to(best.log_ratio.dtype)
 
+    @as_guest
     @torch.no_grad()
     def sample(self, n: int, seed: int = 0) -> Tensor:
         """(n, C, H, W) standardized samples of what a template covers, upright and unscaled.
@@ -241,6 +248,10 @@ class TemplateMixture(TemplateModel):
     def background_shape(self, patch_size: Size) -> Shape:
         """Of the background patches that go with training patches of this size."""
         return self.front_end.background_shape((self.templates.shape[1], *self.size), patch_size)
+
+    @property
+    def takes_channels(self) -> int:
+        return self.background_shape(self.patch_size)[0]
 
     def prepare(self, patches: Patches) -> Patches:
         """The patches as the templates see them."""
@@ -323,9 +334,8 @@ class TemplateMixture(TemplateModel):
     def _match(
         self, patches: Patches, chunk_size: int | None, memory: Memory | None
     ) -> tuple[Matches, Patches]:
-        with full_precision(self.templates.device):
-            layout = self.layout(patches, chunk_size, memory)
-            best = inference.best_matches(self.get_parameters(), layout)
+        layout = self.layout(patches, chunk_size, memory)
+        best = inference.best_matches(self.get_parameters(), layout)
         return best, layout.patches
 
     def layout(

@@ -1,15 +1,19 @@
 """Windows of randomly rotated photographs, with a measure of how smooth each is."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, max_pool2d
+from torch.utils.data import Dataset, IterableDataset
 
 from mlgen.errors import InputError
-from mlgen.patches import Size, format_size
+from mlgen.inputs import Reader, grey_image
+from mlgen.outliers import bad_pixels
+from mlgen.patches import Patches, Size, as_patches, format_size
 from mlgen.storage import as_tensor
 from mlgen.templates.warps import affine_grid, sample
 
@@ -23,7 +27,7 @@ FLAT_DEVIATION = 1e-6
 
 
 class Photographs(Protocol):
-    """Grey (H, W) images: a list, a stack or a dataset."""
+    """Whole images, as from ``as_photographs``."""
 
     def __len__(self) -> int: ...
     def __getitem__(self, index: int, /) -> Any: ...
@@ -37,15 +41,23 @@ def bundled_photographs() -> list[Tensor]:
     return [as_tensor(255 * color.rgb2gray(i) if i.ndim == 3 else i) for i in images]
 
 
-def grey_levels(photograph: Any, index: int) -> Tensor:
-    """An (H, W) or (1, H, W) photograph as (H, W) float64, with white at 255.
+def as_photographs(source: Any) -> Photographs:
+    """Images in any form, as ones that can be picked by number."""
+    if isinstance(source, Sequence | Dataset | Patches) and not isinstance(
+        source, str | IterableDataset
+    ):
+        return cast(Photographs, source)
+    return as_patches(source, Reader())
 
-    White was 1, 255 or 65535: the first that no pixel is far above.
+
+def grey_levels(photograph: Any, index: int) -> Tensor:
+    """(H, W) float64, with white at 255, and NaN for each bad pixel.
+
+    White was 1, 255 or 65535: the first that no other pixel is far above.
     """
-    pixels = as_tensor(photograph).detach().cpu().double().squeeze(0)
-    if pixels.ndim != 2 or not pixels.isfinite().all():
-        raise InputError(f"photograph {index} must be (H, W) and finite; make it grey, without NaN")
-    peak = float(pixels.max())
+    pixels = grey_image(photograph, f"photograph {index}").detach().cpu().double()
+    pixels = pixels.masked_fill(torch.from_numpy(bad_pixels(pixels.numpy())), torch.nan)
+    peak = float(pixels.nan_to_num(0).max())
     return pixels * (255 if peak < 2 else 1 if peak < 256 else 255 / max(65535, peak))
 
 
@@ -72,7 +84,8 @@ def rotated_windows(
     views, roughness = [], []
     for index in chosen:
         photograph = grey_levels(photographs[index], index)
-        low, reach = photograph.min(), float(photograph.max() - photograph.min()) or 1
+        low = photograph.nan_to_num(math.inf).min()
+        reach = float((photograph - low).nan_to_num(0).max()) or 1
         count = N_VIEWS // len(chosen)
         pixels, outside = _views((photograph - low) / reach, count, side, generator)
         views.append((reach * pixels[:, 0]).float())
@@ -90,14 +103,16 @@ def rotated_windows(
 def _views(
     photograph: Tensor, count: int, side: int, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
-    """(count, 1, side, side) pixels, and which of them lie off the photograph."""
+    """(count, 1, side, side) pixels, and which of them lie off the photograph or are missing."""
     draws = torch.rand(count, 3, generator=generator, dtype=torch.float64)
     last = draws.new_tensor(photograph.shape[::-1]) - 1
     centres = last / 2 + (draws[:, :2] - 0.5) * (last - side / 2).clamp(min=0)
     points = affine_grid((side, side), draws.new_ones(count), 360 * draws[:, 2])
     points = points + centres[:, None, None]
     pixels = sample(photograph[None, None], points.reshape(1, -1, side, 2))
-    return pixels.view(count, 1, side, side), ((points < 0) | (points > last)).any(-1)[:, None]
+    pixels = pixels.view(count, 1, side, side)
+    outside = ((points < 0) | (points > last)).any(-1)[:, None]
+    return pixels.nan_to_num(0), outside | pixels.isnan()
 
 
 def window_roughness(images: Tensor, outside: Tensor, size: Size, stride: int) -> Tensor:

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlgen.devices import full_precision, resolve_device
+from mlgen.devices import resolve_device, upload
 from mlgen.errors import InputError
+from mlgen.guest import as_guest
 from mlgen.memory import Memory, check_chunk_size
-from mlgen.patches import Patches, PatchesLike, as_patches, format_size
+from mlgen.patches import Patches, PatchesLike, format_size
 from mlgen.storage import batches
 from mlgen.templates.backgrounds import Background, draw_for_fitting
 from mlgen.templates.base import TemplateModel, require_size
@@ -53,27 +54,30 @@ class PrincipalTemplates(TemplateModel):
         self.feature_density = GaussianCopula(n_templates)
         self.background_density = GaussianCopula(n_templates)
 
+    @as_guest
     def forward(
         self, patches: PatchesLike, chunk_size: int | None = None, memory: Memory | None = None
     ) -> Tensor:
         """(N,) ``log p(y) / p0(y)``, differentiable in the patches and the templates."""
-        patches = as_patches(patches)
+        patches = self.read(patches)
         return patches.gather(map(self._log_ratios, self._features(patches, chunk_size, memory)))
 
+    @as_guest
     def features(
         self, patches: PatchesLike, chunk_size: int | None = None, memory: Memory | None = None
     ) -> Tensor:
         """(N, M) float64 correlations with the templates."""
-        patches = as_patches(patches)
+        patches = self.read(patches)
         return patches.gather(self._features(patches, chunk_size, memory))
 
+    @as_guest
     @torch.no_grad()
     def match(
         self, patches: PatchesLike, chunk_size: int | None = None, memory: Memory | None = None
     ) -> Matches:
         """There is one component and one pose, so only ``log_ratio`` says anything."""
         patches, dtype = (
-            as_patches(patches),
+            self.read(patches),
             torch.promote_types(self.templates.dtype, torch.float32),
         )
         features = self._features(patches, chunk_size, memory)
@@ -95,7 +99,7 @@ class PrincipalTemplates(TemplateModel):
         numbers = self.templates[0].numel() + N_KNOTS * len(self.templates)
         fitting = max(1, (memory or Memory()).half(device) // (BYTES_PER_NUMBER * numbers))
         for chunk in batches(patches.groups[0].pixels, min(chunk_size or CHUNK_SIZE, fitting)):
-            yield correlations(chunk.to(device), self.templates)
+            yield correlations(upload(chunk, device), self.templates)
 
     def _log_ratios(self, features: Tensor) -> Tensor:
         held, density = features, self.feature_density
@@ -109,6 +113,7 @@ class PrincipalTemplates(TemplateModel):
             ratios = ratios + (density.log_marginals(features) - density.log_marginals(held))[:, 0]
         return ratios.to(torch.promote_types(self.templates.dtype, torch.float32))
 
+    @as_guest
     @torch.no_grad()
     def sample(self, n: int, seed: int = 0) -> Tensor:
         generator, templates = seeded(seed), self.templates.cpu().double()
@@ -118,12 +123,13 @@ class PrincipalTemplates(TemplateModel):
         wanted = wanted / wanted.norm(dim=1, keepdim=True).clamp(min=1)
         return standardize(project(patches, templates[None], wanted)).to(self.templates)
 
+    @as_guest
     @torch.no_grad()
     def fit_(
         self, patches: PatchesLike, background: Background, seed: int, device: str | torch.device
     ) -> None:
         """What ``mlgen.fit`` does with this model."""
-        patches, (count, channels) = as_patches(patches), self.templates.shape[:2]
+        patches, (count, channels) = self.read(patches), self.templates.shape[:2]
         require_size(patches, self.size, channels)
         patches.check_finite()
         where = resolve_device(device)
@@ -132,18 +138,17 @@ class PrincipalTemplates(TemplateModel):
         patches = patches.select(~patches.flat())
         if not len(patches):
             raise _too_few(count)
-        with full_precision(where), full_precision(torch.device("cpu")):
-            # With the mean patch taken out, no template would hold what the patches share.
-            rows, total = _condensed(patches, where)
-            _, spread, directions = torch.linalg.svd(rows, full_matrices=False)
-            if (spread > 1e-6).sum() < count:
-                raise _too_few(count)
-            signs = torch.where(directions[:count] @ total < 0, -1, 1)
-            sample = draw_for_fitting(background, (channels, *self.size), seeded(seed))
-            self.templates.copy_((signs[:, None] * directions[:count]).view_as(self.templates))
-            every = np.arange(0, len(patches), -(-len(patches) // DENSITY_PATCHES))
-            self.feature_density.fit_(self.features(patches.take(every)))
-            self.background_density.fit_(self.features(sample.patches))
+        # With the mean patch taken out, no template would hold what the patches share.
+        rows, total = _condensed(patches, where)
+        _, spread, directions = torch.linalg.svd(rows, full_matrices=False)
+        if (spread > 1e-6).sum() < count:
+            raise _too_few(count)
+        signs = torch.where(directions[:count] @ total < 0, -1, 1)
+        sample = draw_for_fitting(background, (channels, *self.size), seeded(seed))
+        self.templates.copy_((signs[:, None] * directions[:count]).view_as(self.templates))
+        every = np.arange(0, len(patches), -(-len(patches) // DENSITY_PATCHES))
+        self.feature_density.fit_(self.features(patches.take(every)))
+        self.background_density.fit_(self.features(sample.patches))
         self.background = background.portable(sample)
 
     @classmethod
@@ -156,7 +161,7 @@ def _condensed(patches: Patches, device: torch.device) -> tuple[Tensor, Tensor]:
     parts: list[Tensor] = []
     total = torch.zeros((), dtype=torch.float64, device=device)
     for batch in patches.batches():
-        parts.append(standardize(batch.to(device).double()).flatten(1))
+        parts.append(standardize(upload(batch, device).double()).flatten(1))
         total = total + parts[-1].sum(0)
         if sum(map(len, parts)) > 3 * len(total):
             parts = [torch.linalg.qr(torch.cat(parts), mode="r").R]

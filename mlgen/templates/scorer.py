@@ -1,10 +1,13 @@
 """A mixture's score for one size of patch, in plain operations that can be exported."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor, nn
 
 from mlgen.errors import InputError
-from mlgen.patches import Size, as_patches, format_size, unit_range
+from mlgen.guest import as_guest, plain_torch
+from mlgen.patches import Size, format_size, unit_range
 from mlgen.templates.correlation import unfold_windows
 from mlgen.templates.likelihood import Coefficients, chunk_terms
 from mlgen.templates.model import TemplateMixture
@@ -29,14 +32,15 @@ class Scorer(nn.Module):
     curvatures: Tensor
     offsets: Tensor
 
+    @as_guest
     @torch.no_grad()
     def __init__(self, model: TemplateMixture, size: Size) -> None:
         super().__init__()
         if not isinstance(model, TemplateMixture) or model.null is not None:
             raise InputError("only a mixture without a variance component can be exported")
         self.front_end, self.size = model.front_end, (size[0], size[1])
-        self.channels = model.background_shape(model.patch_size)[0]
-        layout = model.layout(as_patches(torch.zeros(1, self.channels, *size)))
+        self.channels = model.takes_channels
+        layout = model.layout(model.read(torch.zeros(1, self.channels, *size)))
         chunk, coefficients = next(layout.chunks()), Coefficients.of(model.get_parameters(), layout)
         terms = chunk_terms(coefficients, chunk, layout)
         windows, seen = terms.windows, layout.patches.stack()
@@ -67,19 +71,33 @@ class Scorer(nn.Module):
         for name, value in constants.items():
             value = value.float() if value.is_floating_point() else value
             self.register_buffer(name, value.cpu().contiguous())
+        self.tables = nn.Module()
+        for name, value in self.front_end.tables(self.size, torch.device("cpu")).items():
+            self.tables.register_buffer(name, value.clone(memory_format=torch.contiguous_format))
         self.eval()
 
     def export(self) -> torch.export.ExportedProgram:
         """For batches of any length. ``torch.export.save`` and ``torch.onnx.export`` take it."""
         example = self.filters.new_zeros(2, self.channels, *self.size)
-        return torch.export.export(
-            self, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
-        )
+        with plain_torch():
+            shapes = ({0: torch.export.Dim.DYNAMIC},)
+            program = torch.export.export(self, (example,), dynamic_shapes=shapes)
+        # torch guards each change of dtype with a check of the device that it traced on.
+        check = torch.ops.aten._assert_tensor_metadata.default
+        for node in program.graph.find_nodes(op="call_function", target=check):
+            program.graph.erase_node(node)
+        program.graph_module.recompile()
+        return program
 
     def forward(self, patches: Tensor) -> Tensor:
         if patches.shape[1:] != (self.channels, *self.size):
             raise InputError(f"this scorer takes (N, {self.channels}) x {format_size(self.size)}")
-        seen = unit_range(self.front_end(patches)).flatten(1)
+        with nullcontext() if torch.compiler.is_compiling() else plain_torch():
+            return self._scores(patches)
+
+    def _scores(self, patches: Tensor) -> Tensor:
+        tables = dict(self.tables.named_buffers())
+        seen = unit_range(self.front_end.with_tables(patches, tables)).flatten(1)
         windows = (seen[:, self.pixels] - seen[:, self.anchors]) * self.inside
         sums = (windows @ self.support)[..., None]
         energy = (windows.square() @ self.support)[..., None] - sums.square() / self.counts

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from mlgen.errors import InputError
-from mlgen.patches import PatchesLike, as_patches
+from mlgen.guest import as_guest
+from mlgen.patches import PatchesLike
 from mlgen.templates.backgrounds import Background, DrawnOnce
 from mlgen.templates.em import EM
 from mlgen.templates.model import TemplateMixture
@@ -28,6 +29,7 @@ class Choice:
     log_ratios: dict[int, float]  # the held-out mean, for each count that was tried
 
 
+@as_guest
 def choose_n_templates(
     model: TemplateMixture,
     patches: PatchesLike,
@@ -41,7 +43,7 @@ def choose_n_templates(
     # Against a smooth background, further templates gain by their luck with sigma alone.
     options = options or FitOptions()
     options = replace(options, start=None, schedule="iid", batch_size=None, distributed=False)
-    patches = as_patches(patches)
+    patches = model.read(patches)
     patches.check_finite()
     if len(patches) and model.null is None:
         patches = patches.select(~patches.flat())

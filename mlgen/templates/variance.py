@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from mlgen.errors import InputError
+from mlgen.outliers import ordinary_range
 from mlgen.patches import Patches
 from mlgen.templates.correlation import Windows
 from mlgen.templates.layout import Chunk
@@ -112,7 +113,7 @@ def step_component(component: Tensor, count: Tensor, variance: Tensor, others: T
 
 def check_grey_levels(patches: Patches) -> None:
     """Unlike a correlation, a variance depends on the pixels' units."""
-    peak = max(float(batch.detach().max()) for batch in patches.batches())
+    peak = max(ordinary_range(batch.numpy(force=True))[1] for batch in patches.batches())
     if peak > 256 or (peak <= 1 and any(b.double().frac().any() for b in patches.batches())):
         raise InputError(
             f"the brightest pixel is {peak:g}, but a model with a variance component takes grey "

@@ -8,6 +8,7 @@ from kornia import geometry
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
+from mlgen.devices import repeatable_device
 from mlgen.errors import InputError
 from mlgen.patches import Size, format_size
 from mlgen.templates.poses import Poses
@@ -38,7 +39,9 @@ def sample(images: Tensor, points: Tensor) -> Tensor:
 
 
 def _sample_grid(images: Tensor, grid: Tensor) -> Tensor:
-    return grid_sample(images, grid.to(images.dtype), padding_mode="border", align_corners=True)
+    where = repeatable_device(images) if images.requires_grad else images.device
+    inputs = images.to(where), grid.to(where, images.dtype)
+    return grid_sample(*inputs, padding_mode="border", align_corners=True).to(images.device)
 
 
 @dataclass(frozen=True)
@@ -113,18 +116,18 @@ class Warps:
         """Carry a gradient in the ``centred`` warps back to the templates."""
         if self.is_identity:
             return self._centre(canvases)[0]
-        planes = canvases.new_zeros(len(canvases), math.prod(canvases.shape[1:3]), *self.size)
+        where, shape = repeatable_device(canvases), (len(canvases), math.prod(canvases.shape[1:3]))
         # grid_sample's own backward, as autograd would have to sample first.
         back, _ = torch.ops.aten.grid_sampler_2d_backward(
-            self._centre(canvases).flatten(1, 2),
-            planes,
-            self.grid,
+            self._centre(canvases).flatten(1, 2).to(where),
+            canvases.new_zeros(*shape, *self.size, device=where),
+            self.grid.to(where),
             BILINEAR,
             BORDER,
             True,
             [True, False],
         )
-        return back.sum(0).unflatten(0, canvases.shape[1:3])
+        return back.sum(0).unflatten(0, canvases.shape[1:3]).to(canvases.device)
 
     def _centre(self, canvases: Tensor) -> Tensor:
         support = self.support[:, None, None]

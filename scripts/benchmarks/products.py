@@ -5,7 +5,7 @@ import math
 import torch
 
 from benchmarks.timing import Job, seconds
-from mlgen.devices import full_precision
+from mlgen.guest import plain_torch
 from mlgen.templates.layout import Layout
 
 BLOCKS = {"cpu": (256, 1024, 4096, 16384), "cuda": (2**14, 2**17, 2**20)}
@@ -40,7 +40,7 @@ def _products(layout: Layout, n_windows: int, length: int) -> Job:
         windows, scores = matrix(length, block, transposed), matrix(n_filters, block, transposed)
 
         def job() -> None:
-            with full_precision(device):
+            with plain_torch():
                 for done in range(0, total, block):
                     part = windows[:, : total - done]
                     weights = torch.mm(filters, part, out=scores if done + block <= total else None)

@@ -11,7 +11,7 @@ from mlgen.data.faces.elsewhere import cut_elsewhere
 from mlgen.data.faces.face import Face
 from mlgen.data.faces.parts import Part, cut_parts
 from mlgen.data.lfw import load_lfw
-from mlgen.data.patch_files import read_patches
+from mlgen.data.sources import read_patches
 
 ELSEWHERE_PER_FACE = 30
 FEW = 10

@@ -65,7 +65,9 @@ class CudaKernel(TorchKernel):
 
     def driving(self, update: Update, repeats: bool) -> Update:
         device = self.layout.device
-        # A graph holds addresses, so the patches must stay where they are.
+        # A graph holds addresses, so the patches must stay where they are. Nor can it hold the
+        # waits for the host that deterministic algorithms bring.
+        repeats = repeats and not torch.are_deterministic_algorithms_enabled()
         if repeats and device.type == "cuda" and self.layout.can_keep(self._kept_bytes):
             update = Replayed(update)
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlgen.devices import upload
 from mlgen.patches import Size, normalize_range
 from mlgen.templates.layout import Layout, Piece
 
@@ -83,10 +84,10 @@ def work_for(
         patch, place = patch + len(piece), place + len(each.places)
 
     def joined(arrays: list[np.ndarray], dtype: torch.dtype) -> Tensor:
-        return torch.as_tensor(np.concatenate(arrays), dtype=dtype, device=layout.device)
+        return upload(torch.as_tensor(np.concatenate(arrays), dtype=dtype), layout.device)
 
     pixels, gains = zip(
-        *(normalize_range(p.read().detach().to(layout.device), torch.float32) for p in pieces),
+        *(normalize_range(upload(p.read().detach(), layout.device), torch.float32) for p in pieces),
         strict=True,
     )
     return Work(

@@ -11,7 +11,8 @@ from mlgen.errors import InputError
 from mlgen.templates.photographs import Photographs
 from mlgen.templates.sampling import seeded
 from mlgen.templates.scanning.detections import Scan
-from mlgen.templates.scanning.scanner import Scanner, as_image
+from mlgen.templates.scanning.layers import as_image
+from mlgen.templates.scanning.scanner import Scanner
 from mlgen.templates.scanning.views import View
 
 MAX_PHOTOGRAPHS = 48

@@ -4,19 +4,20 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from mlgen.devices import full_precision
+from mlgen.devices import upload
 from mlgen.errors import InputError
-from mlgen.storage import as_tensor
+from mlgen.guest import as_guest
 from mlgen.templates.density import background_log_density, feature_log_density
 from mlgen.templates.front_ends import FrontEnd
 from mlgen.templates.parameters import Parameters
 from mlgen.templates.scanning.correlator import Correlator, group_size
 from mlgen.templates.scanning.detections import Detections, Scan
+from mlgen.templates.scanning.layers import Layer, layers_of
+from mlgen.templates.scanning.layers import as_image as as_image
 from mlgen.templates.scanning.views import View
 
 CPU_TILE_PIXELS, GPU_TILE_PIXELS = 256, 1024
@@ -55,6 +56,7 @@ class Scanner:
         areas = sum(math.prod(self.zoom(scale)) for scale in scan.scales)
         return len(scan.rotations) * areas / self.front_end.stride**2
 
+    @as_guest
     @torch.no_grad()
     def detect(self, image: Tensor, scan: Scan, threshold: float) -> tuple[Detections, int]:
         """The boxes above ``threshold`` in an image from ``as_image``, and the windows tried."""
@@ -62,24 +64,28 @@ class Scanner:
 
         if image.numel() * math.prod(self.zoom(scan.min_scale)) > MAX_VIEW_PIXELS:
             raise InputError("the image is too large for such small boxes; raise scan.min_scale")
-        image = image.to(self.device)
         peaks, tried = torch.zeros(0, 7, dtype=torch.float64, device=self.device), 0
-        with full_precision(self.device):
-            for scale in scan.scales:
-                upright = View.of(image, self.zoom(scale))
-                for view in (replace(upright, rotation=angle) for angle in scan.rotations):
-                    for found, count in self._tiles(view, scale, scan, threshold):
-                        peaks, tried = torch.cat([peaks, found]), tried + count
-                        if len(peaks) > 2 * MAX_PEAKS:
-                            peaks = peaks[peaks[:, 0].topk(MAX_PEAKS).indices]
+        for layer, view, scale in self._views(image, scan):
+            for found, count in self._tiles(layer, view, scale, scan, threshold):
+                peaks, tried = torch.cat([peaks, found]), tried + count
+                if len(peaks) > 2 * MAX_PEAKS:
+                    peaks = peaks[peaks[:, 0].topk(MAX_PEAKS).indices]
         peaks = peaks[peaks[:, 0].argsort(descending=True, stable=True)[:MAX_PEAKS]].cpu()
         score, template, scales, rotation, x, y, correlation = peaks.T
         sizes = self.box[1] * scales, self.box[0] * scales
         every = Detections(score, template.long(), scales, rotation, x, y, *sizes, correlation)
         return every[nms(every.boxes, score, scan.overlap)], tried
 
+    def _views(self, image: Tensor, scan: Scan) -> Iterator[tuple[Layer, View, float]]:
+        for layer in layers_of(image):
+            pixels = upload(layer.pixels, self.device)
+            for scale in scan.scales:
+                upright = View.of(pixels, self.zoom(scale))
+                for angle in scan.rotations:
+                    yield layer, replace(upright, rotation=angle), scale
+
     def _tiles(
-        self, view: View, scale: float, scan: Scan, threshold: float
+        self, layer: Layer, view: View, scale: float, scan: Scan, threshold: float
     ) -> Iterator[tuple[Tensor, int]]:
         """Each tile's peaks as rows, and how many of its windows lie on the image."""
         stride, size = self.front_end.stride, self.correlator.size
@@ -102,6 +108,11 @@ class Scanner:
             )
             # Windows on a coarse grid may stick out by less than its step.
             inside = view.holds(u.float(), v[:, None].float(), self.window, stride - 1)
+            first = [(span.start - 1) * stride for span in (rows, columns)]
+            for mask, is_wanted in ((layer.needed, True), (layer.spoiled, False)):
+                if mask is not None:
+                    holding = view.windows_holding(mask, first, inside.shape, size, stride)
+                    inside &= (holding == is_wanted).to(self.device)
             if not (count := int(inside[1:-1, 1:-1].sum())):
                 continue
             extent = [
@@ -148,20 +159,3 @@ def _spans(start: int, stop: int, most: int) -> list[range]:
         return []
     length = math.ceil((stop - start) / math.ceil((stop - start) / most))
     return [range(at, min(at + length, stop)) for at in range(start, stop, length)]
-
-
-def as_image(pixels: Any, name: str) -> Tensor:
-    """(H, W) float32 from 0 to 1. The offset goes first, so that it costs no precision."""
-    image = as_tensor(pixels[0] if isinstance(pixels, tuple) else pixels).detach()
-    image = image[0] if image.ndim == 3 and len(image) == 1 else image
-    if image.ndim != 2 or not image.numel():
-        raise InputError(
-            f"{name} has shape {tuple(image.shape)}; pass a list or stack of grey (H, W) images"
-        )
-    image = image.to(
-        torch.float64 if image.itemsize > 2 and image.dtype != torch.float32 else torch.float32
-    )
-    low, high = image.aminmax()
-    if not (low.isfinite() and high.isfinite()):
-        raise InputError(f"{name} holds NaN or infinity; repair or remove it")
-    return (image - low).div_(float(high - low) or 1).float()

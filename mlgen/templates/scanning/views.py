@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import grid_sample, interpolate
+from torch.nn.functional import grid_sample
 
-from mlgen.patches import Size
+from mlgen.patches import Size, resample
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class View:
         size = (image.shape[0], image.shape[1])
         shrunk = [max(1, round(side * min(1, z))) for side, z in zip(size, zoom, strict=True)]
         if shrunk != list(size):
-            image = interpolate(image[None, None], shrunk, mode="bilinear", antialias=True)[0, 0]
+            image = resample(image[None, None], shrunk)[0, 0]
         return cls(image, size, zoom)
 
     @property
@@ -42,16 +44,18 @@ class View:
         cos, sin = math.cos(math.radians(self.rotation)), math.sin(math.radians(self.rotation))
         return cos / self.zoom[1], sin / self.zoom[0], -sin / self.zoom[1], cos / self.zoom[0]
 
-    def to_image(self, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    def to_image(self, u: Any, v: Any) -> tuple[Any, Any]:
         a, b, c, d = self.matrix
         return a * u + b * v, c * u + d * v
 
+    def from_image(self, x: Any, y: Any) -> tuple[Any, Any]:
+        a, b, c, d = self.matrix
+        return (d * x - b * y) / (a * d - b * c), (a * y - c * x) / (a * d - b * c)
+
     def bounds(self) -> tuple[tuple[float, float], tuple[float, float]]:
         """The (least, most) v and u that the image reaches."""
-        a, b, c, d = self.matrix
-        corners = [(x, y) for x in (0, self.size[1]) for y in (0, self.size[0])]
-        us = [(d * x - b * y) / (a * d - b * c) for x, y in corners]
-        vs = [(a * y - c * x) / (a * d - b * c) for x, y in corners]
+        corners = product((0, self.size[1]), (0, self.size[0]))
+        us, vs = zip(*(self.from_image(x, y) for x, y in corners), strict=True)
         return (min(vs), max(vs)), (min(us), max(us))
 
     def holds(self, u: Tensor, v: Tensor, box: Sequence[int], slack: float = 0.0) -> Tensor:
@@ -61,6 +65,23 @@ class View:
         x, y = self.to_image(u, v)
         across = (x - self.size[1] / 2).abs() <= self.size[1] / 2 - a * half_u - b * half_v
         return across & ((y - self.size[0] / 2).abs() <= self.size[0] / 2 - c * half_u - d * half_v)
+
+    def windows_holding(
+        self, mask: Tensor, corner: Sequence[int], count: Sequence[int], size: Size, stride: int
+    ) -> Tensor:
+        """Which of ``count`` windows, each of ``size`` cells, hold a pixel of the image's mask."""
+        cells = torch.zeros(count[0] + size[0] - 1, count[1] + size[1] - 1, dtype=torch.bool)
+        vs, us = ((at, at + stride * n) for at, n in zip(corner, cells.shape, strict=True))
+        xs, ys = zip(*(self.to_image(u, v) for u, v in product(us, vs)), strict=True)
+        down, across = (slice(max(0, int(min(a))), max(0, math.ceil(max(a)))) for a in (ys, xs))
+        y, x = mask[down, across].nonzero().T.double() + 0.5
+        u, v = self.from_image(x + across.start, y + down.start)
+        row, column = ((v - vs[0]) / stride).floor().long(), ((u - us[0]) / stride).floor().long()
+        within = (row >= 0) & (row < cells.shape[0]) & (column >= 0) & (column < cells.shape[1])
+        if not within.any():
+            return cells[: count[0], : count[1]]
+        cells[row[within], column[within]] = True
+        return cells.unfold(0, size[0], 1).any(2).unfold(1, size[1], 1).any(2)
 
     def tile(self, corner: Sequence[int], size: Sequence[int]) -> Tensor:
         """(1, 1, h, w) pixels of the view. Beyond the image, its edge is repeated."""

@@ -1,0 +1,53 @@
+"""An image split by the size of its values, so that a bad pixel spoils only its own windows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlgen.inputs import grey_image
+from mlgen.outliers import filled, ordinary_range
+
+WILD = 2.0  # ordinary ranges from the middle of that range
+DEPTH = 256  # a layer's largest value is at most this many times the ones that its windows hold
+LARGEST = 1e30
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Pixels whose range is about 1, and (H, W) masks that say which windows they are for."""
+
+    pixels: Tensor
+    needed: Tensor | None = None  # a window must hold one of these
+    spoiled: Tensor | None = None  # and none of these, which have been filled in
+
+
+def as_image(pixels: Any, name: str) -> Tensor:
+    """(H, W) float32 on the CPU, with its ordinary values from 0 to 1, and NaN where missing."""
+    given = grey_image(pixels, name).detach().cpu()
+    low, high = ordinary_range(given.numpy())
+    # The offset goes first, so that it costs no precision.
+    is_wide = given.itemsize > 2 and given.dtype != torch.float32
+    image = given.to(torch.float64 if is_wide else torch.float32).sub(low).div_(high - low or 1)
+    return image.clamp_(-LARGEST, LARGEST).float().masked_fill_(~given.isfinite(), torch.nan)
+
+
+def layers_of(image: Tensor) -> Iterator[Layer]:
+    """From ``as_image``. Each window that holds no missing pixel belongs to one layer."""
+    low, high = image.aminmax()
+    if low >= 0.5 - WILD and high <= 0.5 + WILD:
+        yield Layer(image)
+        return
+    pixels = image.cpu().numpy()
+    sizes, spoiled = abs(pixels - 0.5), np.isnan(pixels)
+    while not spoiled.all():
+        rest = torch.from_numpy(filled(pixels, spoiled) if spoiled.any() else pixels)
+        if (peak := float(sizes[~spoiled].max())) <= WILD:
+            yield Layer(rest, None, torch.from_numpy(spoiled))
+            return
+        needed = ~spoiled & (sizes > max(WILD, peak / DEPTH))
+        yield Layer(rest / peak, torch.from_numpy(needed), torch.from_numpy(spoiled))
+        spoiled = spoiled | needed
