@@ -14,6 +14,12 @@ from mlgen.cli.main import main
 # must use as many as they do, to give the same models.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+# An index that is out of bounds in the CPU kernel then raises. Numba reads this on import.
+os.environ["NUMBA_BOUNDSCHECK"] = "1"
+# cuBLAS asks for this under use_deterministic_algorithms.
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+for name in ("SLURM_JOB_ID", "SLURM_RESTART_COUNT"):
+    os.environ.pop(name, None)
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 

@@ -73,7 +73,7 @@ def test_photographs_are_turned_and_neither_fill_nor_flat_windows_get_in():
         (Natural(eta=0.01), "background.eta"),
         (Natural([np.ones((99, 99))]), "flat"),
         (Clutter([np.eye(8)]), "too small"),
-        (Clutter([np.ones((50, 50, 3))]), "grey"),
+        (Clutter([np.ones((50, 50, 2))]), "grey"),
     ],
 )
 def test_unusable_photographs_are_refused(background, words):

@@ -1,7 +1,9 @@
 """What a GPU needs, checked without one."""
 
 import itertools
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -13,7 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import mlgen
 from mlgen import Poses
-from mlgen.patches import as_patches
+from mlgen.devices import resolve_device, sum_into
+from mlgen.patches import as_patches, resize
+from mlgen.ranks import PeerLostError, Ranks
 from mlgen.templates import inference, start
 from mlgen.templates.backgrounds import BackgroundSample
 from mlgen.templates.batches import blend
@@ -129,3 +133,90 @@ def test_a_model_stays_on_its_own_device(faces, device):
     mlgen.fit(model, faces, mlgen.backgrounds.GRF(), device=device)
     assert model.templates.device.type == "cpu"
     assert model.to(device)(faces).device.type == device
+
+
+@pytest.mark.parametrize("trouble", ["no kernel image is available", None])
+def test_a_gpu_is_chosen_only_if_torch_has_code_for_it(monkeypatch, trouble):
+    def launch(*_, device):
+        if trouble:
+            raise RuntimeError(trouble)
+        return torch.zeros(1)
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch, "ones", launch)
+    with pytest.warns(match=trouble) if trouble else nullcontext():
+        assert resolve_device("auto").type == ("cpu" if trouble else "cuda")
+    with pytest.raises(mlgen.InputError, match=trouble) if trouble else nullcontext():
+        resolve_device("cuda")
+
+
+def test_mps_is_refused_with_its_reason(faces):
+    model = mlgen.TemplateMixture(2, (25, 25))
+    for use in (partial(mlgen.fit, model, faces), model.scanner):
+        with pytest.raises(mlgen.InputError, match="float64"):
+            use(device=torch.device("mps"))
+
+
+@pytest.mark.parametrize(("free", "budget"), [(80_000, 8192), (7000, 2048), (900, 256)])
+def test_the_default_budget_fits_what_the_card_has_free(monkeypatch, free, budget):
+    monkeypatch.setattr(mlgen.memory, "free_megabytes", lambda index: free)
+    assert mlgen.Memory().half(torch.device("cuda:0")) == budget * 2**19
+    assert mlgen.Memory(cuda=5).half(torch.device("cuda:0")) == 5 * 2**19
+
+
+class Operations(TorchDispatchMode):
+    """Records which operations ran on which kind of device."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if args and isinstance(args[0], torch.Tensor):
+            self.seen.add((function.__name__.split(".")[0], args[0].device.type))
+        return function(*args, **(kwargs or {}))
+
+
+def test_the_detector_s_front_end_runs_where_the_model_is():
+    model, patches = mlgen.Detector(2, (8, 8)), torch.rand(3, 8, 8)
+    with elsewhere(), torch.no_grad(), Operations() as operations:
+        state = {name: value.to(META) for name, value in model.state_dict().items()}
+        torch.func.functional_call(model, state, (patches,))
+    assert {where for name, where in operations.seen if name == "convolution"} == {"meta"}
+
+
+def test_what_a_gpu_cannot_do_is_done_on_the_cpu():
+    warps, canvases = random_model(0, (8, 8), Poses.nose()).warps, torch.ones(9, 1, 1, 10, 10)
+    torch.use_deterministic_algorithms(True)
+    try:
+        with elsewhere(), Operations() as operations:
+            small = resize(torch.ones(1, 1, 400, 8, device=META), (4, 4))
+            back = warps.to(META).transposed(canvases.to(META).double())
+            sum_into(small[0, 0], small[0, 0].long(), 2)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert small.device == back.device == META
+    limited = {"_upsample_bilinear2d_aa", "grid_sampler_2d_backward", "scatter_add_"}
+    assert {name for name, where in operations.seen if where == "meta"}.isdisjoint(limited)
+
+
+def test_sums_by_column_are_the_same_by_either_method(monkeypatch):
+    values, columns = torch.rand(3, 9, 2), torch.randint(4, (3, 9))
+    expected = torch.einsum("nkc,nkw->nwc", values, torch.eye(4)[columns])
+    torch.testing.assert_close(sum_into(values, columns, 4), expected)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+    torch.testing.assert_close(sum_into(values, columns, 4), expected)
+
+
+@pytest.mark.parametrize(
+    ("words", "kind"),
+    [("Connection closed by peer", PeerLostError), ("CUDA out of memory", RuntimeError)],
+)
+def test_only_a_lost_process_is_reported_as_one(monkeypatch, words, kind):
+    def fail(_):
+        raise RuntimeError(words)
+
+    monkeypatch.setattr(torch.distributed, "all_reduce", fail)
+    with pytest.raises(kind):
+        Ranks(0, 2).summed(torch.zeros(1))

@@ -63,6 +63,16 @@ def test_exported_scorers_run_without_mlgen(models, patches, tmp_path):
             np.testing.assert_allclose(scores, models[name](patches).detach(), atol=1e-3, rtol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["detector", "coarse", "posed"])
+def test_an_exported_scorer_moves_between_devices(models, patches, name, tmp_path, device):
+    torch.export.save(mlgen.Scorer(models[name], (25, 25)).export(), tmp_path / "a.pt2")
+    program = torch.export.load(tmp_path / "a.pt2")
+    assert not [node for node in program.graph.nodes if "device" in node.kwargs]
+    scores = program.module().to(device)(patches.to(device)).cpu()
+    torch.testing.assert_close(scores, models[name](patches), atol=0.05, rtol=1e-3)
+    assert program.module().to("meta")(patches.to("meta")).is_meta
+
+
 def test_what_cannot_be_exported_is_refused():
     with pytest.raises(mlgen.InputError, match="only a mixture"):
         mlgen.Scorer(mlgen.PrincipalTemplates(2, (8, 8)), (8, 8))

@@ -63,6 +63,8 @@ SAME_PICTURE = {
     "palette.tif": shuffled_palette,
     "cmyk.tif": pillow(GREY, "CMYK"),
     "lossless.webp": pillow(GREY, lossless=True),
+    "grey.gif": pillow(GREY),
+    "rgb.ppm": pillow(GREY, "RGB"),
     "grey.pgm": pillow(GREY),
     "deep.pgm": pillow(DEEP),
     "text.pgm": lambda p: p.write_text("P2\n# c\n17 12\n65535\n" + " ".join(map(str, DEEP.flat))),
@@ -114,6 +116,25 @@ def test_exif_orientation_is_applied(tmp_path, name, pixels, orientation):
     assert_same_picture(read_one(tmp_path), upright, 0.999)
 
 
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp"])
+def test_a_mistyped_exif_tag_is_passed_by(tmp_path, name):
+    orientation = struct.pack("<HHII", 0x0112, 3, 1, 6)
+    resolution_as_text = struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0\x08\0\0\0\x02\0" + orientation + resolution_as_text + bytes(4)
+    for block, upright in ((exif, np.rot90(GREY, -1)), (b"Exif\0\0nonsense", GREY)):
+        Image.fromarray(GREY).save(tmp_path / name, exif=block, quality=100, lossless=True)
+        assert_same_picture(read_one(tmp_path), upright, 0.999)
+
+
+@pytest.mark.parametrize("image", [GREY, channels(GREY), np.dstack([channels(GREY), ~GREY])])
+def test_an_array_of_one_image_is_one_image(tmp_path, image):
+    np.save(tmp_path / "a.npy", image)
+    np.savez(tmp_path / "a.npz", photo=image)
+    torch.save([torch.tensor(image)], tmp_path / "a.pt")
+    for name in ("a.npy", "a.npz", "a.pt"):
+        np.testing.assert_array_equal(mlgen.read_patches(tmp_path / name).stack(), [[GREY]])
+
+
 def test_colour_becomes_luma_and_transparency_white(tmp_path):
     colours = RNG.integers(0, 256, (12, 17, 3), dtype=np.uint8)
     Image.fromarray(colours).save(tmp_path / "colour.png")
@@ -124,7 +145,7 @@ def test_colour_becomes_luma_and_transparency_white(tmp_path):
 
 
 def test_folders_are_searched_in_order_past_what_is_not_data(tmp_path):
-    images = ["a b/z.png", "a b/é [1].JPG", "b.png"]
+    images = ["a b/z.png", "a b/é [1].JPG", "b.png", "run/mine.png"]
     for name in [*images, ".hidden/x.png", "run/templates.png"]:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         Image.fromarray(GREY).save(tmp_path / name)
@@ -148,6 +169,7 @@ TENSOR = torch.tensor(STACK)
         ("a.npy", STACK[:, None]),
         ("a.npy", STACK[..., None]),
         ("a.npy", channels(STACK)),
+        ("a.npy", np.stack([STACK, STACK, STACK, ~STACK], -1)),
         ("a.npz", {"images": STACK, "labels": np.arange(5)}),
         ("a.pt", TENSOR.float().requires_grad_()),
         ("a.pt", TENSOR.bfloat16()[:, None].expand(-1, 3, -1, -1)),
@@ -214,13 +236,14 @@ def truncated(write):
         ("a.png", header_only(2000), "data.size"),
         ("a.png", header_only(10_000), "limit"),
         ("a.png", header_only(60_000), "limit"),
-        ("a.tif", tiff(STACK), "holds 5 images"),
+        ("a.png", tiff(STACK), "5 images"),
+        ("a.gif", pillow(GREY, save_all=True, append_images=[Image.fromarray(~GREY)]), "2 frames"),
         ("a.tif", tiff(np.full((4, 4), np.nan, np.float32)), "NaN"),
         ("a.npy", lambda path: np.save(path, STACK + np.inf), "NaN"),
         ("a.npy", truncated(lambda path: np.save(path, STACK)), "truncated"),
         ("a.npy", lambda path: np.save(path, np.array([{}])), "pickled"),
-        ("a.npy", lambda path: np.save(path, GREY), "N, H, W"),
-        ("a.npy", lambda path: np.save(path, np.ones((40, 40, 3))), "one colour image"),
+        ("a.npy", lambda path: np.save(path, GREY[0]), "N, H, W"),
+        ("a.npy", lambda path: np.save(path, np.ones((2, 5, 9, 9))), "channels"),
         ("a.npy", lambda path: np.save(path, np.ones((2, 3, 9, 3))), "either end"),
         ("a.npy", lambda path: np.save(path, STACK[:0]), "no patches"),
         ("a.npy", lambda path: np.save(path, STACK * 1j), "real numbers"),

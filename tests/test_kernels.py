@@ -18,7 +18,7 @@ from scipy.special import softmax
 
 import mlgen
 from mlgen import Memory, Poses
-from mlgen.templates.cpu import geometry, tasks
+from mlgen.templates.cpu import geometry, products, tasks
 from mlgen.templates.cpu import kernel as cpu_kernel
 from mlgen.templates.cpu.kernel import CpuKernel
 from mlgen.templates.kernels import TorchKernel, choose_kernel
@@ -33,11 +33,21 @@ def fused(device):
 
 @pytest.fixture
 def three_threads(monkeypatch):
-    monkeypatch.setattr(tasks, "TASK_WORK", 2000)
+    """Share even the smallest job, and fail if that never took three threads."""
+    on_threads, counts = tasks.Tasks.on_threads, []
+
+    def shared(self, run, jobs, sum_bytes=0):
+        self.budget = max(self.budget, 2**30)
+        counts.append(len(shares := on_threads(self, run, jobs)))
+        return shares
+
+    monkeypatch.setattr(tasks, "TASK_WORK", 100)
     monkeypatch.setattr(tasks, "THREAD_WORK", 1)
+    monkeypatch.setattr(tasks.Tasks, "on_threads", shared)
     torch.set_num_threads(3)
     yield
     torch.set_num_threads(1)
+    assert max(counts) == 3
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -149,6 +159,18 @@ def test_only_float32_on_a_cpu_is_fused_by_default():
     assert choose_kernel("auto", double) is TorchKernel
     with pytest.raises(mlgen.InputError, match="float32"):
         choose_kernel("fused", double)
+
+
+def test_the_suite_runs_the_cpu_kernel_with_bounds_checks(monkeypatch):
+    monkeypatch.setattr(cpu_kernel, "in_blocks", lambda *a: products.in_blocks(*a)[:-1])
+    with pytest.raises(IndexError):
+        statistics(CpuKernel, *CASES["one pose"])
+
+
+def test_a_gpu_without_triton_is_told_what_to_do(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(mlgen.InputError, match="needs Triton"):
+        choose_kernel("fused", layout_of(*CASES["one pose"][:2], "meta"))
 
 
 def test_the_triton_kernel_in_the_interpreter():

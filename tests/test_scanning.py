@@ -76,13 +76,19 @@ def test_a_planted_template_is_found_with_its_pose(scale, degrees, device):
     assert reach == pytest.approx([width, height], abs=3)
 
 
-def test_a_negative_is_not_the_thing():
-    model = random_model(0, (12, 12), n_templates=1)
-    image = -np.pad(model.templates[0, 0].detach().numpy(), 10)
-    assert (
-        model.scanner().detect(as_image(image, "image"), ONE_POSE, -np.inf)[0].correlation.max()
-        < 0.6
-    )
+@pytest.mark.parametrize("one_sided", [True, False])
+def test_a_negative_is_not_the_thing(one_sided):
+    model = random_model(0, (12, 12), n_templates=1, one_sided=one_sided)
+    template = model.templates[0, 0].detach().numpy()
+    # Alone it is the only window, and so a peak.
+    assert not model.scanner().detect(as_image(-template, "image"), ONE_POSE, -np.inf)[0]
+    # Nor does a negative's term add to that of a template that matches.
+    both = random_model(0, (12, 12), n_templates=2, one_sided=one_sided)
+    both.templates.data = torch.cat([-model.templates, model.templates]).detach()
+    both.rates[:], both.weights[:] = 1e-3, 0.5
+    (score,) = both.scanner().detect(as_image(template, "image"), ONE_POSE, -np.inf)[0].log_ratio
+    both.one_sided = True
+    assert score == pytest.approx(float(both(template).detach()), abs=1e-2)
 
 
 def test_thresholds_follow_the_scores_and_then_their_tail():
@@ -96,9 +102,10 @@ def test_thresholds_follow_the_scores_and_then_their_tail():
 @pytest.mark.parametrize(
     ("images", "options", "message"),
     [
-        (np.zeros((40, 40)), {}, "list or stack"),
-        ([np.zeros((40, 40, 3))], {}, "grey"),
-        ([np.full((40, 40), np.nan)], {}, "NaN"),
+        (np.zeros(40), {}, "N, H, W"),
+        ([np.zeros((40, 40, 2))], {}, "grey"),
+        ([np.zeros((0, 40))], {}, "shape"),
+        (["a.png"], {}, "no array"),
         ([], {"false_alarms": 0}, "false_alarms"),
         ([], {"min_scale": 3}, "scan.min_scale"),
         ([], {"rotations": []}, "scan.rotations"),

@@ -10,6 +10,7 @@ from skimage import data
 
 import mlgen
 from mlgen import Poses
+from mlgen.templates.sampling import project
 
 CASES = {
     "no pose": (Poses(), [(7, 8)]),
@@ -17,6 +18,7 @@ CASES = {
     "overhang": (Poses(shifts=True, overhang=3), [(5, 5), (7, 8), (9, 10)]),
     "turns in place": (Poses(scales=(0.8, 1), rotations=(-25, 0, 10), overhang=2), [(7, 8)]),
     "warps": (Poses((0.8, 1, 1.3), (-20, 0, 35), shifts=True), [(7, 8), (10, 11), (14, 13)]),
+    "on its side": (Poses((1, 1.2), (-90, 0, 90), True, 1), [(7, 8), (9, 12), (10, 9)]),
     "nose": (Poses.nose(), [(7, 8), (9, 12), (10, 9)]),
 }
 
@@ -36,10 +38,11 @@ def assert_matches(scores, expected):
 
 
 @pytest.mark.parametrize("sigmas", [None, (0.2, 0.5)], ids=["iid", "smooth"])
+@pytest.mark.parametrize("one_sided", [True, False])
 @pytest.mark.parametrize("case", CASES)
-def test_log_ratios_match_the_oracle(case, sigmas, device):
+def test_log_ratios_match_the_oracle(case, one_sided, sigmas, device):
     poses, sizes = CASES[case]
-    model = random_model(1, (7, 8), poses, sigmas=sigmas).to(device)
+    model = random_model(1, (7, 8), poses, sigmas=sigmas, one_sided=one_sided).to(device)
     patches = photo_patches(sizes)
     expected = oracle.log_ratios(model, patches)
     for chunk_size in (None, 1, 2, 5):
@@ -60,6 +63,56 @@ def test_random_pose_sets_match_the_oracle(seed, device):
     model = random_model(seed, size, poses, 2, channels, (0.15, 0.4)).to(device)
     patches = [rng.normal(size=(channels, *(size + rng.integers(4, size=2)))) for _ in range(3)]
     assert_matches(model(patches), oracle.log_ratios(model, patches))
+
+
+def test_the_score_never_rises_as_the_correlation_falls():
+    model, published = (random_model(0, (9, 9), n_templates=1, one_sided=s) for s in (True, False))
+    wanted = torch.linspace(-1, 1, 41).double()[:, None]
+    noise = torch.randn(1, 1, 9, 9, generator=torch.manual_seed(0)).double().expand(41, -1, -1, -1)
+    patches = project(noise, model.templates.detach().double()[None], wanted)
+    for scores in (model(patches), mlgen.Scorer(model, (9, 9))(patches.float())):
+        assert (scores.diff() > 0).all()
+        torch.testing.assert_close(scores[20:], published(patches)[20:], atol=1e-4, rtol=0)
+    assert published(patches)[0] > published(patches)[20]
+
+
+@pytest.mark.parametrize(
+    ("kind", "most"), [(mlgen.TemplateMixture, 3), (mlgen.PrincipalTemplates, 4)]
+)
+def test_photographic_negatives_do_not_beat_the_background(faces, kind, most):
+    """Of 25, a few correlate with a template as they are."""
+    counts = []
+    for one_sided in (True, False):
+        model = kind(4, (25, 25), one_sided=one_sided)
+        mlgen.fit(model, faces[:75], mlgen.backgrounds.IID())
+        counts.append([(model(p) > 0).sum() for p in (faces[75:], 255 - faces[75:])])
+    assert counts[0][0] >= 23
+    assert counts[0][1] <= most
+    assert counts[1][1] >= 23
+
+
+@pytest.mark.parametrize("options", [{}, {"schedule": "paper"}, {"batch_size": 30, "max_iter": 9}])
+def test_a_thing_and_its_negative_get_a_template_each(faces, options):
+    noise = np.random.default_rng(0).normal(0, 20, (60, 25, 25))
+    patches, model = noise + [faces[0], 255 - faces[0]] * 30, mlgen.TemplateMixture(2, (25, 25))
+    mlgen.fit(model, patches, mlgen.backgrounds.IID(), **options)
+    assert model.match(patches).correlation.min() > 0.7
+
+
+def test_angles_that_are_one_turn_count_once():
+    assert Poses(rotations=(-180, -90, 0, 180, 270, 360)).rotations == (-180, -90, 0)
+    assert mlgen.Scan(rotations=(-180, 0, 180)).rotations == (-180, 0)
+
+
+@pytest.mark.parametrize("turns", [-1, 0, 1])
+def test_a_template_on_its_side_lands_on_whole_pixels(turns):
+    model = random_model(0, (9, 12), Poses(rotations=(-90, 0, 90), shifts=True), n_templates=1)
+    turned = model.templates.detach().rot90(turns, (2, 3))
+    patch = torch.nn.functional.pad(turned, (3, 2, 1, 4))
+    best, (height, width) = model.match(patch), turned.shape[2:]
+    assert float(best.correlation) == pytest.approx(1, abs=1e-5)
+    assert (best.rotation, best.x, best.y) == (90 * turns, 2.5 + width / 2, 0.5 + height / 2)
+    torch.testing.assert_close(model.align(patch), model.templates.detach())
 
 
 def test_fast_matmul_settings_change_no_score_and_are_restored(device):
@@ -83,8 +136,9 @@ def test_faint_windows_beside_bright_ones_keep_their_precision(device):
     assert_matches(model([patch]), oracle.log_ratios(model, [patch]))
 
 
-def test_posterior_and_best_pose_match_the_oracle(device):
-    poses, sizes = CASES["nose"]
+@pytest.mark.parametrize("case", ["nose", "on its side"])
+def test_posterior_and_best_pose_match_the_oracle(case, device):
+    poses, sizes = CASES[case]
     model = random_model(4, (7, 8), poses, sigmas=(0.2, 0.4)).to(device)
     patches = photo_patches(sizes, repeats=1)
     posterior, best = model.posterior(patches, chunk_size=2), model.match(patches)
@@ -149,8 +203,8 @@ def test_forward_is_pure_and_ignores_the_templates_norm(device):
 @pytest.mark.parametrize(
     ("patches", "words"),
     [
-        (torch.zeros(7, 8), "N, H, W"),
-        (torch.zeros(2, 3, 7, 8), "colour"),
+        (torch.zeros(8), "N, H, W"),
+        (torch.zeros(2, 2, 7, 8), "channels"),
         (torch.zeros(2, 9, 9), "data.size"),
         (torch.zeros(2, 7, 8, dtype=torch.complex64), "real numbers"),
         ("folder", "read_patches"),

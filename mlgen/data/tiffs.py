@@ -118,7 +118,8 @@ def _check_whole(tiff: tifffile.TiffFile) -> None:
     promised = (tiff.imagej_metadata or {}).get("images", 1)
     held = sum(series.size // series.keyframe.size for series in tiff.series)
     has_more = tiff.filehandle.size > 2 * held * tiff.pages.first.nbytes + 2**16
-    if following >= tiff.filehandle.size or (held < promised and has_more):
+    breaks_off = following >= tiff.filehandle.size or (following and len(tiff.pages) > 1)
+    if breaks_off or (held < promised and has_more):
         raise InputError("is cut short, and has lost some of its pages; copy it again")
 
 

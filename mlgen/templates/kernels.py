@@ -69,7 +69,7 @@ def choose_kernel(name: str, layout: Layout) -> type[Kernel]:
         from mlgen.templates.cpu.kernel import CpuKernel
 
         return CpuKernel
-    if find_spec("triton") is None:
+    if not find_spec("triton"):
         raise InputError(
             "fit.kernel=fused needs Triton on a GPU; install it, or use fit.kernel=auto"
         )

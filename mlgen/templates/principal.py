@@ -104,13 +104,14 @@ class PrincipalTemplates(TemplateModel):
     def _log_ratios(self, features: Tensor) -> Tensor:
         held, density = features, self.feature_density
         if self.one_sided:
-            # Below both 0 and the category's own patches, the first correlation costs what the
-            # category's tail says. The background's tail, which may be thinner, has no say.
             floor = density.knots[0, 0].clamp(max=0).to(features)
             held = torch.cat([features[:, :1].maximum(floor), features[:, 1:]], 1)
         ratios = density(held) - self.background_density(held)
         if self.one_sided:
-            ratios = ratios + (density.log_marginals(features) - density.log_marginals(held))[:, 0]
+            # Below 0 and below the category's own patches, the first correlation's tail takes
+            # over. A negative is as unlike the background as the thing is, so that evidence fades.
+            decline = (density.log_marginals(features) - density.log_marginals(held))[:, 0]
+            ratios = ratios + ratios.clamp(min=0) * decline.expm1() + decline
         return ratios.to(torch.promote_types(self.templates.dtype, torch.float32))
 
     @as_guest
