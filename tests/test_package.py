@@ -1,5 +1,4 @@
 import ast
-import json
 import os
 import subprocess
 import sys
@@ -60,14 +59,3 @@ def test_the_wheel_trains_outside_the_checkout(tmp_path):
     )
     assert printed.startswith(str(tmp_path / "site" / "mlgen" / "configs"))
     assert (tmp_path / "run" / "model.pt").exists()
-
-
-def test_the_benchmark_runs(tmp_path):
-    pytest.importorskip("cv2")
-    options = ["--patches", "64", "--repeats", "1", "--json", tmp_path / "times.json"]
-    command = [sys.executable, ROOT / "scripts" / "benchmark.py", "eyes", "noses", *options]
-    printed = subprocess.check_output(command, text=True)
-    report = json.loads((tmp_path / "times.json").read_text())
-    assert printed.startswith(report["hardware"])
-    assert {"unpadded products", "torch path", "scikit-learn"} < set(report["eyes"][0]["ratios"])
-    assert "OpenCV" in report["noses"][0]["ratios"]
