@@ -99,6 +99,14 @@ def test_many_hot_pixels_change_no_default():
     assert spacings[1] == pytest.approx(spacings[0], rel=0.01)
 
 
+def test_many_hot_pixels_leave_the_windows_between_them_alone():
+    model, scene = mlgen.load(RELEASED / "detector.pt"), INPUTS["scene"].astype(np.float32)
+    hot = scene.copy()
+    hot[60::7, :70:7] = np.random.default_rng(0).uniform(1e4, 1e6, (5, 10))
+    clean, found = (scan(model, image, **ONE_POSE)[0][:2] for image in (scene, hot))
+    torch.testing.assert_close(vars(found), vars(clean), rtol=0.01, atol=0)
+
+
 def sparse_page(noise):
     page = 255 - np.random.default_rng(0).integers(0, noise, (200, 200))
     page[50, 40:90], page[60:63, 60:63] = 0, 0

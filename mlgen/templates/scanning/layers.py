@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mlgen.inputs import grey_image
-from mlgen.outliers import filled, ordinary_range
+from mlgen.outliers import bad_pixels, filled, ordinary_range
 
 WILD = 2.0  # ordinary ranges from the middle of that range
 DEPTH = 256  # a layer's largest value is at most this many times the ones that its windows hold
@@ -28,7 +28,7 @@ class Layer:
 def as_image(pixels: Any, name: str) -> Tensor:
     """(H, W) float32 on the CPU, with its ordinary values from 0 to 1, and NaN where missing."""
     given = grey_image(pixels, name).detach().cpu()
-    low, high = ordinary_range(given.numpy())
+    low, high = ordinary_range(given.numpy()[~bad_pixels(given.numpy())])
     # The offset goes first, so that it costs no precision.
     is_wide = given.itemsize > 2 and given.dtype != torch.float32
     image = given.to(torch.float64 if is_wide else torch.float32).sub(low).div_(high - low or 1)
