@@ -30,7 +30,8 @@ class ConfiguredModule(nn.Module, ABC):
         return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
 
     def set_extra_state(self, state: Tensor) -> None:
-        self.configure_(json.loads(state.to("cpu", torch.uint8).numpy().tobytes()))
+        text = state.cpu().float().round().byte()  # a running average may have made floats of it
+        self.configure_(json.loads(text.numpy().tobytes()))
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str],

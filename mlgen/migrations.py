@@ -13,12 +13,10 @@ def to_version_2(checkpoint: dict[str, Any]) -> None:
         if "model" in checkpoint["primitives"]:
             to_version_2(checkpoint["primitives"]["model"])
         return
-    config, state = checkpoint["config"], checkpoint["state_dict"]
+    config = checkpoint["config"]
     config["one_sided"] = False
     settings = {"model.one_sided": False}
-    if checkpoint["kind"] == "detector":
-        config["front_end"] |= {"mean": state["gradient_mean"], "whitening": state["whitening"]}
-    elif config.get("front_end", {}).get("name") == "gradients":
+    if checkpoint["kind"] == "template_mixture" and config["front_end"]["name"] == "gradients":
         raise InputError("mlgen 0.2 did not save what this model's front end had learned")
     if poses := config.get("poses"):
         rotations = poses["rotations"]

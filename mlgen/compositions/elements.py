@@ -71,8 +71,7 @@ class Elements:
 def spread_out(values: Tensor, present: Tensor) -> Tensor:
     """The inverse of ``padded[present]``, with zeros for padding."""
     padded = values.new_zeros(*present.shape, *values.shape[1:])
-    padded[present] = values
-    return padded
+    return padded.masked_scatter_(present.view(*present.shape, *[1] * (values.ndim - 1)), values)
 
 
 def _widened(value: Tensor, width: int) -> Tensor:

@@ -70,11 +70,11 @@ def divide(elements: Elements, regions: Elements) -> Grouping:
 
 def areas_of(elements: Elements, grouping: Grouping, most: int = MAX_MEMBERS) -> Areas:
     """The areas of all images in one list, image after image."""
-    rows = grouping.present.nonzero()[:, :1]
-    centres, owns = grouping.centres[grouping.present], grouping.owns[grouping.present]
+    image, area = grouping.present.nonzero().T  # once, as indexing by a mask waits for a GPU
+    rows, centres, owns = image[:, None], grouping.centres[image, area], grouping.owns[image, area]
     counts = owns.sum(1)
     width = min(most, int(counts.max()) if len(counts) else 1)
-    distances = squared_distances(centres[:, None], elements.centres[rows[:, 0]])[:, 0]
+    distances = squared_distances(centres[:, None], elements.centres[image])[:, 0]
     members = distances.masked_fill_(~owns, torch.inf).argsort(stable=True)[:, :width]
     present = owns.gather(1, members)
     return Areas(

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mlgen.compositions.elements import MAX_POINTS
+from mlgen.devices import upload
 
 SPACING = 3  # in the pixels of the filtered image
 
@@ -25,7 +26,7 @@ def thin(strength: Tensor, phase: Tensor, ranks: Tensor) -> tuple[Tensor, Tensor
     copies, limit = ranks.shape
     edge = _strongest(strength.flatten(1), limit).view_as(strength)
     image, y, x = edge.nonzero().T
-    phases, numbers = phase[edge], torch.arange(len(x), device=x.device)
+    phases, numbers = phase[image, y, x], torch.arange(len(x), device=x.device)
     within = numbers - torch.searchsorted(image.contiguous(), image.contiguous())
     neighbours = _neighbours(edge, image, y, x)
     alike = (neighbours >= 0) & ((phases[neighbours] - phases).cos() > 0.01)
@@ -40,7 +41,7 @@ def thin(strength: Tensor, phase: Tensor, ranks: Tensor) -> tuple[Tensor, Tensor
 
     width = int(within.max()) + 1 if len(within) else 1
     table = strength.new_zeros(len(edge), width, copies)
-    table[image, within] = strength[edge][:, None] * kept
+    table[image, within] = strength[image, y, x][:, None] * kept
     rows, columns = _strongest(table.mT.flatten(0, 1), MAX_POINTS).nonzero().T
     pixels = torch.searchsorted(image.contiguous(), rows // copies) + columns
     return rows, torch.stack([x, y], 1)[pixels].float(), phases[pixels]
@@ -58,8 +59,9 @@ def _strongest(values: Tensor, limit: int) -> Tensor:
 def _neighbours(edge: Tensor, image: Tensor, y: Tensor, x: Tensor) -> Tensor:
     """(offsets, pixels) the numbers of the edge pixels closer than ``SPACING``, or -1."""
     numbers = pad(edge.flatten().cumsum(0).view_as(edge) * edge, [SPACING] * 4) - 1
-    steps = torch.arange(-SPACING, SPACING + 1, device=edge.device)
-    dy, dx = (steps[:, None] ** 2 + steps**2 < (SPACING - 0.3) ** 2).nonzero().T[..., None]
+    steps = torch.arange(-SPACING, SPACING + 1, device="cpu")
+    near = (steps[:, None] ** 2 + steps**2 < (SPACING - 0.3) ** 2).nonzero()
+    dy, dx = upload(near, edge.device).T[..., None]
     return numbers[image, y + dy, x + dx]
 
 

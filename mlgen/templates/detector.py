@@ -119,10 +119,11 @@ class Detector(TemplateMixture):
         return standardize(best).to(self.templates)
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"crop_size": self.crop_size}
+        front_end = {"name": OrientedGradients.name, "resolution": self.resolution}
+        return super().get_config() | {"front_end": front_end, "crop_size": self.crop_size}
 
     def configure_(self, config: dict[str, Any]) -> None:
-        super().configure_(config)
+        super().configure_(config | {"front_end": FrontEnd().as_dict()})  # the buffers hold its own
         self.crop_size = tuple(config["crop_size"])
 
     @classmethod

@@ -32,7 +32,7 @@ class FrontEnd:
         """The same as calling it, but no tensor is made on any particular device."""
         return self(pixels)
 
-    def dense(self, images: Tensor) -> Tensor:
+    def dense(self, images: Tensor, tables: dict[str, Tensor] | None = None) -> Tensor:
         """The same for whole images, which are already at the resolution of the output."""
         return images
 

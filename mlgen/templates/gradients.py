@@ -81,9 +81,9 @@ class OrientedGradients(FrontEnd):
             images = tables["down"] @ images @ tables["across"].T
         return _whitened(images, tables)
 
-    def dense(self, images: Tensor) -> Tensor:
+    def dense(self, images: Tensor, tables: dict[str, Tensor] | None = None) -> Tensor:
         """(n, 8, H / 3, W / 3), from (n, 1, H, W) images whose range is about 1."""
-        tables = self.tables(self.resolution, images.device)
+        tables = tables or self.tables(self.resolution, images.device)
         return _whitened(images, {name: table.to(images) for name, table in tables.items()})
 
     def fitted(self, background: Tensor) -> "OrientedGradients":

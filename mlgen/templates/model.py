@@ -310,7 +310,7 @@ class TemplateMixture(TemplateModel):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        model = cls.shaped_by(config, front_end_from(config["front_end"]))
+        model = cls.shaped_by(config, FrontEnd())
         model.configure_(config)
         return model
 

@@ -43,6 +43,7 @@ class Scanner:
         self.front_end, self.box, self.device = front_end, box, device
         self.correlator = Correlator(exact.templates)
         self.window = tuple(side * front_end.stride for side in self.correlator.size)
+        self.tables = front_end.tables((self.window[0], self.window[1]), device)
         offsets = exact.weights.log() + feature_log_density(0.0, exact.rates)
         offsets = offsets - background_log_density(0.0, exact.sigmas)
         self.offsets, self.rates, self.curvatures = (
@@ -64,13 +65,13 @@ class Scanner:
 
         if image.numel() * math.prod(self.zoom(scan.min_scale)) > MAX_VIEW_PIXELS:
             raise InputError("the image is too large for such small boxes; raise scan.min_scale")
-        peaks, tried = torch.zeros(0, 7, dtype=torch.float64, device=self.device), 0
+        peaks, tried = torch.zeros(0, 7, dtype=torch.float64), 0
         for layer, view, scale in self._views(image, scan):
             for found, count in self._tiles(layer, view, scale, scan, threshold):
                 peaks, tried = torch.cat([peaks, found]), tried + count
                 if len(peaks) > 2 * MAX_PEAKS:
                     peaks = peaks[peaks[:, 0].topk(MAX_PEAKS).indices]
-        peaks = peaks[peaks[:, 0].argsort(descending=True, stable=True)[:MAX_PEAKS]].cpu()
+        peaks = peaks[peaks[:, 0].argsort(descending=True, stable=True)[:MAX_PEAKS]]
         score, template, scales, rotation, x, y, correlation = peaks.T
         sizes = self.box[1] * scales, self.box[0] * scales
         every = Detections(score, template.long(), scales, rotation, x, y, *sizes, correlation)
@@ -99,20 +100,17 @@ class Scanner:
         ]
         for rows, columns in product(*spans):
             v, u = (
-                (
-                    torch.arange(span.start - 1, span.stop + 1, device=self.device).double()
-                    + side / 2
-                )
-                * stride
+                (torch.arange(span.start - 1, span.stop + 1).double() + side / 2) * stride
                 for span, side in zip((rows, columns), size, strict=True)
             )
             # Windows on a coarse grid may stick out by less than its step.
-            inside = view.holds(u.float(), v[:, None].float(), self.window, stride - 1)
+            across, down = (upload(along.float(), self.device) for along in (u, v[:, None]))
+            inside = view.holds(across, down, self.window, stride - 1)
             first = [(span.start - 1) * stride for span in (rows, columns)]
             for mask, is_wanted in ((layer.needed, True), (layer.spoiled, False)):
                 if mask is not None:
                     holding = view.windows_holding(mask, first, inside.shape, size, stride)
-                    inside &= (holding == is_wanted).to(self.device)
+                    inside &= upload(holding == is_wanted, self.device)
             if not (count := int(inside[1:-1, 1:-1].sum())):
                 continue
             extent = [
@@ -120,17 +118,17 @@ class Scanner:
                 for a, side in zip((v, u), size, strict=True)
             ]
             corner = [(span.start - 1 - halo) * stride for span in (rows, columns)]
-            maps = self.front_end.dense(view.tile(corner, extent))[0]
+            maps = self.front_end.dense(view.tile(corner, extent), self.tables)[0]
             correlations, textured = self.correlator(
                 maps[:, halo : -halo or None, halo : -halo or None]
             )
             y, x, *facts = self._peaks(correlations, inside & textured, threshold)
-            at = [along - 0.5 for along in view.to_image(u[x], v[y])]
+            at = [along - 0.5 for along in view.to_image(u[x.long()], v[y.long()])]
             pose = [torch.full_like(at[0], value) for value in (scale, view.rotation)]
             yield torch.stack([*facts[:2], *pose, *at, facts[2]], 1), count
 
-    def _peaks(self, correlations: Tensor, usable: Tensor, threshold: float) -> list[Tensor]:
-        """The row, column, log ratio, template and correlation of each local maximum."""
+    def _peaks(self, correlations: Tensor, usable: Tensor, threshold: float) -> Tensor:
+        """Each local maximum's row, column, log ratio, template and correlation, on the CPU."""
         step, best = group_size(correlations[0]), torch.full_like(correlations[0], -torch.inf)
         for start in range(0, len(correlations), step):
             some = slice(start, start + step)
@@ -143,8 +141,9 @@ class Scanner:
         at_peaks = self._terms(correlations[:, y, x, None], slice(None))[..., 0].double()
         scores, template = at_peaks.logsumexp(0), at_peaks.argmax(0)
         correlation = correlations[template, y, x]
-        kept = (scores > threshold) & (correlation > 0)
-        return [value[kept] for value in (y, x, scores, template.double(), correlation.double())]
+        facts = (y, x, scores, template, correlation)
+        peaks = torch.stack([value.double() for value in facts]).cpu()
+        return peaks[:, (peaks[2] > threshold) & (peaks[4] > 0)]
 
     def _terms(self, correlations: Tensor, templates: slice) -> Tensor:
         # The likelihood's square would make a photographic negative as good as the thing itself.
