@@ -1,19 +1,19 @@
 """Windows of randomly rotated photographs, with a measure of how smooth each is."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, max_pool2d
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import IterableDataset
 
 from mlgen.errors import InputError
 from mlgen.inputs import Reader, grey_image
 from mlgen.outliers import bad_pixels
-from mlgen.patches import Patches, Size, as_patches, format_size
+from mlgen.patches import Size, as_patches, format_size
 from mlgen.storage import as_tensor
 from mlgen.templates.warps import affine_grid, sample
 
@@ -43,9 +43,8 @@ def bundled_photographs() -> list[Tensor]:
 
 def as_photographs(source: Any) -> Photographs:
     """Images in any form, as ones that can be picked by number."""
-    if isinstance(source, Sequence | Dataset | Patches) and not isinstance(
-        source, str | IterableDataset
-    ):
+    is_numbered = hasattr(source, "__getitem__") and hasattr(source, "__len__")
+    if is_numbered and not isinstance(source, str | Tensor | np.ndarray | IterableDataset):
         return cast(Photographs, source)
     return as_patches(source, Reader())
 
