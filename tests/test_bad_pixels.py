@@ -129,13 +129,11 @@ def test_a_clean_image_has_no_bad_pixels(image):
 
 @pytest.mark.parametrize("value", VALUES)
 def test_a_background_is_drawn_from_the_other_windows(value):
-    photograph = data.camera()[100:220, 200:320]
-    clean, found = (
-        Clutter([image]).sample(4000, (1, 12, 12), torch.manual_seed(0))
-        for image in (photograph, spoiled(photograph, value, (60, 60), np.s_[:, :9]))
-    )
-    assert found.patches.isfinite().all()
-    assert float(found.variances.mean()) == pytest.approx(float(clean.variances.mean()), rel=0.15)
+    ramp = spoiled(np.add.outer(np.arange(60), np.arange(60)) + 9, value, (30, 30), np.s_[:, :9])
+    found = Clutter([ramp]).sample(4000, (1, 24, 24), torch.manual_seed(0))
+    assert len(found.patches) > 100
+    assert found.patches.diff(n=2, dim=2).abs().max() < 1e-4  # every one is a plane
+    np.testing.assert_allclose(found.variances, 2 * np.arange(24).var(), rtol=1e-3)
 
 
 def test_a_variance_model_s_units_do_not_follow_one_pixel(faces):
