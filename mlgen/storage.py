@@ -85,11 +85,11 @@ def _read_some(stack: Stack, rows: np.ndarray, some: Rows) -> Tensor:
     return _read(stack, rows[some])
 
 
-def _read(stack: Stack, rows: np.ndarray) -> Tensor:
+def _read(stack: Stack | np.ndarray, rows: np.ndarray) -> Tensor:
     if len(rows) and rows[-1] - rows[0] == len(rows) - 1:  # a view, with no copy
-        return stack[rows[0] : rows[-1] + 1]
-    if isinstance(stack, LazyStack):
-        return stack[rows]
+        return as_tensor(stack[rows[0] : rows[-1] + 1])
+    if not isinstance(stack, Tensor):
+        return as_tensor(stack[rows])
     return stack.index_select(0, torch.as_tensor(rows, device=stack.device))
 
 
@@ -192,5 +192,6 @@ def _read_blocks(
     rows = np.arange(*rows.indices(starts[-1])) if isinstance(rows, slice) else rows
     cuts = np.searchsorted(rows, starts)
     touched = np.flatnonzero(np.diff(cuts)).tolist()
-    parts = [blocks[i][rows[cuts[i] : cuts[i + 1]] - starts[i]] for i in touched]
-    return torch.cat([as_tensor(part).to(dtype) for part in parts or [blocks[0][:0]]])
+    parts = [_read(blocks[i], rows[cuts[i] : cuts[i + 1]] - starts[i]) for i in touched]
+    parts = [part.to(dtype) for part in parts or [as_tensor(blocks[0][:0])]]
+    return parts[0] if len(parts) == 1 else torch.cat(parts)

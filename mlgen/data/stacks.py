@@ -92,12 +92,12 @@ def _array(value: Any) -> np.ndarray:
 
 
 def _grey(array: np.ndarray, is_item: bool = False) -> Stack:
-    """Copies, as what has been read must not change with the file."""
-    reader = Reader()
+    reader, array = Reader(), array.view()
+    array.flags.writeable = False  # so rows are copied when read, and do not change with the file
     stack = reader.item(array, "") if is_item else reader.stack(array, "")
     if stack.shape[1] != 1:
         raise InputError(f"has shape {array.shape}; save images with 1, 3 or 4 channels")
-    return stack.clone() if isinstance(stack, Tensor) else stack
+    return stack
 
 
 class _Reopened:
@@ -108,7 +108,7 @@ class _Reopened:
         self.stack = read_stack(path, key)[0] if stack is None else stack
 
     def __call__(self, rows: Rows) -> Tensor:
-        return self.stack[rows].clone()
+        return self.stack[rows]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Reopened, (self.path, self.key)
