@@ -117,6 +117,25 @@ def test_a_run_continues_only_with_what_it_began_with(job, command, stopped, ref
     assert results("run") == before
 
 
+def test_images_of_falling_sizes_are_kept_as_they_are_parsed(command, monkeypatch):
+    write_images("images", [INPUTS["shapes"][0][: 48 - index] for index in range(4)])
+    ladders, seen = mlgen.CompositionLibrary._ladders, []
+
+    def until_two(*arguments):
+        for ladder in ladders(*arguments):
+            seen.append(ladder)
+            if len(seen) > 2:
+                raise KeyboardInterrupt
+            yield ladder
+
+    monkeypatch.setattr(parse, "PIXELS_AT_ONCE", 2000)
+    monkeypatch.setattr(mlgen.CompositionLibrary, "_ladders", until_two)
+    job = ("parse", f"checkpoint={RELEASED}/library_gradient.pt", "data.path=images", "overlays=0")
+    with pytest.raises(SystemExit, match="130"):
+        command(*job, "hydra.run.dir=run")
+    assert len(np.load("run/features.partial.npy")) == 2
+
+
 def test_a_bad_file_keeps_what_came_before_it(command, refusal, monkeypatch):
     monkeypatch.setattr(parse, "AT_ONCE", 3)
     write_images("images", INPUTS["shapes"])

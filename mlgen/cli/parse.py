@@ -23,7 +23,7 @@ from mlgen.reporting.figures import picture_bytes
 from mlgen.reporting.overlays import overlay
 
 PARSES, FEATURES = "parses.json", "features.npy"
-AT_ONCE = 256
+AT_ONCE, PIXELS_AT_ONCE = 256, 2**19
 
 
 def run(hydra_config: DictConfig) -> None:
@@ -66,13 +66,12 @@ def run(hydra_config: DictConfig) -> None:
 def _in_order(
     library: CompositionLibrary, files: PatchFiles, config: ParseConfig
 ) -> Iterator[Parse]:
-    """Each parse as soon as those before it are ready."""
-    waiting, following = {}, 0
-    for index, parse in library.iter_parses(files, config.groupings, config.seed):
-        waiting[index] = parse
-        while following in waiting:
-            yield waiting.pop(following)
-            following += 1
+    """A library takes images in order of size, so it gets only a batch's worth at a time."""
+    pixels = files.sizes().prod(1).numpy()
+    batches = (pixels.cumsum() - pixels) // PIXELS_AT_ONCE
+    for batch in np.unique(batches):
+        some = files.take(np.flatnonzero(batches == batch))
+        yield from library.parse(some, config.groupings, config.seed)
 
 
 def _header(width: int, count: int) -> bytes:
