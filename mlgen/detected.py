@@ -13,7 +13,7 @@ from mlgen.errors import InputError
 from mlgen.patches import Patches
 from mlgen.templates.model import TemplateMixture
 from mlgen.templates.scanning.detections import Scan
-from mlgen.templates.scanning.scanner import as_image
+from mlgen.templates.scanning.layers import as_image
 
 # Neighbouring parts overlap more than two boxes on one object may.
 SCAN = Scan(min_scale=1, max_scale=1, rotations=(0,), overlap=0.4)

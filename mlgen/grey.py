@@ -18,9 +18,9 @@ def luma(bands: Any) -> Any:
     return sum(band * weight for band, weight in zip(bands, LUMA_WEIGHTS, strict=True)) / 1000
 
 
-def grey_of_bands(pixels: Tensor | np.ndarray, axis: int) -> Tensor:
-    """The luma of the first three bands. A fourth may be anything, so it is left out."""
-    bands = as_tensor(pixels).unbind(axis)[:3]
+def grey_of_bands(pixels: Tensor | np.ndarray) -> Tensor:
+    """(n, H, W) luma of (n, 3 or 4, H, W). A fourth band may be anything, so it is left out."""
+    bands = as_tensor(pixels).unbind(1)[:3]
     narrow = pixels.itemsize <= 2 or bands[0].dtype == torch.float32
     return luma(band.double() for band in bands).to(torch.float32 if narrow else torch.float64)
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from mlgen.errors import InputError
 from mlgen.grey import grey_of_bands, grey_of_picture
-from mlgen.storage import Stack, as_stack, as_tensor
+from mlgen.storage import Stack, as_stack, as_tensor, batches
 
 BANDS = (1, 3, 4)  # grey, RGB, and RGB with one more
 Array = Tensor | np.ndarray
@@ -103,7 +103,7 @@ class Reader:
 
     def _converted(self, rows: Array) -> Tensor:
         is_colour = self.channels == 1 and rows.shape[1] in BANDS[1:]
-        return grey_of_bands(rows, 1)[:, None] if is_colour else as_tensor(rows)
+        return grey_of_bands(rows)[:, None] if is_colour else as_tensor(rows)
 
 
 def _items_of(source: Any) -> Iterable[Any]:
@@ -118,14 +118,9 @@ def _items_of(source: Any) -> Iterable[Any]:
     return source
 
 
-def grey_images(source: Any) -> Iterator[Tensor]:
-    """Each (H, W) image in turn, so that only one is in memory."""
-    for stack in Reader().stacks(source):
-        if stack.shape[1] != 1 or not all(stack.shape[2:]):
-            raise InputError(
-                f"an image has shape {tuple(stack.shape[1:])}; pass grey or RGB pixels"
-            )
-        yield from (stack[row : row + 1][0, 0] for row in range(len(stack)))
+def each_image(source: Any) -> Iterator[Tensor]:
+    """Each (1, C, H, W) image in turn, so that only one is in memory. Colour becomes grey."""
+    return (image for stack in Reader().stacks(source) for image in batches(stack, 1))
 
 
 def grey_image(item: Any, name: str) -> Tensor:

@@ -4,11 +4,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlgen.patches import Size, resize
+
 SAMPLE = 2**16
 FEW_VALUES = 16  # at least this many distinct values may be outliers, or a hundredth of all
 ORDINARY_REACH = 4  # times as far from the typical value as all but those few
 NO_DATA_GAP = 8  # ordinary ranges
 EXTREME_SHARE = 0.01  # of the pixels, at each end
+SOLID_SHARE = 0.1  # of the extreme pixels that form larger things, at each end
 SPECK_SIDE = 13  # a speck has fewer pixels than a line across a square of this side
 
 
@@ -47,10 +50,12 @@ def bad_pixels(image: np.ndarray) -> np.ndarray:
 
 def filled(image: np.ndarray, holes: np.ndarray) -> np.ndarray:
     """Each hole takes the nearest other pixel's value, which makes no edge at its rim."""
-    from scipy.ndimage import distance_transform_edt
-
+    if not holes.any():
+        return image
     if holes.all():
         return np.zeros_like(image)
+    from scipy.ndimage import distance_transform_edt
+
     return image[tuple(distance_transform_edt(holes, return_distances=False, return_indices=True))]
 
 
@@ -63,6 +68,16 @@ def mended(images: Tensor) -> tuple[Tensor, Tensor | None]:
     whole = np.stack([filled(*pair) for pair in zip(planes, holes, strict=True)])
     pixels, mask = (torch.from_numpy(array[:, None]).to(images.device) for array in (whole, holes))
     return pixels, mask
+
+
+def mostly_known(holes: Tensor, size: Size) -> Tensor:
+    """Which pixels of a resized image show more of the image than of its filled holes."""
+    return resize(holes.float(), size) <= 0.5
+
+
+def in_windows(mask: Tensor, size: Size) -> Tensor:
+    """Whether each window of an (H, W) mask holds a marked pixel."""
+    return mask.unfold(0, size[0], 1).any(2).unfold(1, size[1], 1).any(2)
 
 
 def _sample(pixels: np.ndarray) -> np.ndarray:
@@ -90,7 +105,7 @@ def _specks(image: np.ndarray, known: np.ndarray) -> np.ndarray:
     solid = extreme & (crowding * SPECK_SIDE**2 > SPECK_SIDE - 0.5)
     solid = extreme & maximum_filter(solid, SPECK_SIDE)  # with the ends of lines
     if solid.any():  # a speck that touches such a thing is still one
-        ends = np.quantile(image[solid], [10 * EXTREME_SHARE, 1 - 10 * EXTREME_SHARE])
+        ends = np.quantile(image[solid], [SOLID_SHARE, 1 - SOLID_SHARE])
         low, high = min(low, ends[0]), max(high, ends[1])
     return known & _beyond(image, low, high, 1)
 

@@ -20,7 +20,7 @@ from mlgen.backgrounds import GRF, Clutter, Natural
 from mlgen.templates.backgrounds import DrawnOnce
 from mlgen.templates.photographs import bundled_photographs
 from mlgen.templates.scanning import calibration
-from mlgen.templates.scanning.scanner import as_image
+from mlgen.templates.scanning.layers import as_image
 from mlgen.templates.sphere import correlations, standardize
 
 # The left halves are the background, and the right halves test it.

@@ -15,7 +15,7 @@ LAYERS = [
     {"__init__", "backgrounds"},
     {"data", "checkpoints", "detected", "migrations"},
     {"templates", "compositions"},
-    {"patches", "inputs", "grey", "outliers", "storage", "configured", "angles", "guest", "sums"}
+    {"patches", "inputs", "grey", "outliers", "storage", "configured", "angles", "guest"}
     | {"devices", "errors", "files", "memory", "ranks"},
 ]
 

@@ -13,7 +13,7 @@ import mlgen
 from mlgen.guest import plain_torch
 from mlgen.templates.scanning.calibration import Calibration
 from mlgen.templates.scanning.correlator import Correlator
-from mlgen.templates.scanning.scanner import as_image
+from mlgen.templates.scanning.layers import as_image
 
 ONE_POSE = mlgen.Scan(min_scale=1, max_scale=1, rotations=[0])
 

@@ -51,7 +51,7 @@ def run(hydra_config: DictConfig) -> None:
             shown = {f"{index:05d}.jpg": _jpeg(image, found)} if index < config.overlays else {}
             yield Entry(1, [rows], {"boxes": len(found), "images": bool(found)}, shown)
 
-    journal.write([Stream(DETECTIONS, lambda _: header(DETECTION_FIELDS))], entries())
+    journal.write([Stream(lambda _: header(DETECTION_FIELDS))], entries())
     totals = journal.progress.totals
     print(
         f"Boxes above a log ratio of {threshold:.1f}: {totals['boxes']}, "

@@ -18,7 +18,7 @@ from omegaconf import DictConfig
 from torch import nn
 from tqdm import tqdm
 
-from mlgen.cli.output import check_writable, claim, folder_for, refuse_to_overwrite
+from mlgen.cli.output import check_folder, claim, folder_for
 from mlgen.cli.requeue import is_requeued
 from mlgen.cli.resume import resumed_settings, same_settings
 from mlgen.cli.schema import DataConfig
@@ -34,9 +34,8 @@ SAVE_SECONDS = 0.2
 
 @dataclass(frozen=True)
 class Stream:
-    """A result file. Its ``header``, for some number of images, always has one length."""
+    """How a result file begins and ends. Its ``header`` has one length for any count of images."""
 
-    name: str
     header: Callable[[int], bytes]
     footer: bytes = b""
 
@@ -66,7 +65,7 @@ class Journal:
     """Making one reads the settings and finds the folder. Nothing is written before ``write``.
 
     Args:
-        files: the streams' names.
+        files: the results' names, in the order of ``write``'s streams.
     """
 
     def __init__(
@@ -89,12 +88,12 @@ class Journal:
         else:
             self.folder = self.source
         self.in_place = self.source is not None and self.folder.samefile(self.source)
+        self.protected = files if self.in_place else self.results
         if self.progress.finished:
             self._publish(self.source or self.folder)
             print(f"The run in {self.source} has already finished.")
         else:
-            check_writable(self.folder)
-            refuse_to_overwrite(self.folder, files if self.in_place else self.results)
+            check_folder(self.folder, self.protected)
 
     def as_trained(self, data: DataConfig, metadata: dict[str, Any]) -> DataConfig:
         """Resize as the checkpoint's run did, unless the user said otherwise."""
@@ -134,8 +133,7 @@ class Journal:
         first = list(islice(entries, 1))  # before any file is made, as it may find the input bad
         config = to_config(self.settings, self.schema)
         with ExitStack() as stack:
-            protected = self.files if self.in_place else self.results
-            stack.enter_context(claim(self.folder, protected, config, self.results))
+            stack.enter_context(claim(self.folder, self.protected, config, self.results))
             files = [stack.enter_context(file) for file in self._opened(streams)]
             bar = tqdm(total=len(self.data), initial=self.progress.done, leave=False, disable=None)
             try:
@@ -193,8 +191,8 @@ class Journal:
             self._save([], [])
         elif not self.in_place and OVERLAYS in self.results and (self.source / OVERLAYS).exists():
             shutil.copytree(self.source / OVERLAYS, self.folder / OVERLAYS)
-        for stream, length in zip(streams, self.progress.lengths, strict=True):
-            path = self.folder / _partial(stream.name)
+        for name, stream, length in zip(self.files, streams, self.progress.lengths, strict=True):
+            path = self.folder / _partial(name)
             if self.source is None or not self.progress.done:
                 path.write_bytes(stream.header(0))
             elif (

@@ -22,7 +22,8 @@ def folder_for(config: DictConfig) -> Path:
     return folder if folder_is_named() else earlier_folder(folder, config) or folder
 
 
-def check_writable(folder: Path) -> None:
+def check_folder(folder: Path, protected: Sequence[str]) -> None:
+    """Before any work: results can be written there, and would replace none."""
     try:
         with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
             file.write(b"?")
@@ -30,9 +31,10 @@ def check_writable(folder: Path) -> None:
         raise InputError(
             f"cannot write to {folder} ({error.strerror}); choose another hydra.run.dir"
         ) from None
+    _refuse_to_overwrite(folder, protected)
 
 
-def refuse_to_overwrite(folder: Path, results: Sequence[str]) -> None:
+def _refuse_to_overwrite(folder: Path, results: Sequence[str]) -> None:
     for name in results:
         if os.path.lexists(folder / name):
             can_resume = name == "state.pt" or ".partial." in name
@@ -61,7 +63,7 @@ def claim(
             f"another mlgen command is writing to {folder}; wait, or choose another hydra.run.dir"
         ) from None
     try:
-        refuse_to_overwrite(folder, protected)
+        _refuse_to_overwrite(folder, protected)
         add_results(folder, results)
         mark_job(folder, config)
         records = folder / ".hydra"

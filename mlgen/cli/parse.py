@@ -56,7 +56,7 @@ def run(hydra_config: DictConfig) -> None:
                 yield Entry(1, parts, {"parsed": bool(parse.trees)}, shown)
 
     width = sum(library.feature_counts)
-    streams = Stream(PARSES, lambda _: b"[\n", b"\n]\n"), Stream(FEATURES, partial(_header, width))
+    streams = Stream(lambda _: b"[\n", b"\n]\n"), Stream(partial(_header, width))
     journal.write(streams, entries())
     parsed = journal.progress.totals["parsed"]
     print(f"Parsed {len(source)} images; {parsed} have a tree. Each has {width} features.")

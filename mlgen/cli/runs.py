@@ -10,7 +10,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from mlgen.cli.output import check_writable, claim, folder_for, refuse_to_overwrite
+from mlgen.cli.output import check_folder, claim, folder_for
 from mlgen.cli.requeue import is_requeued
 from mlgen.cli.resume import LENGTH_KEYS, resumed_settings, same_settings
 from mlgen.cli.settings import folder_is_named, read_settings, to_config, typed_keys
@@ -55,8 +55,7 @@ class Run:
         if self.already_finished:
             print(f"The run in {self.folder} has already finished.")
         else:
-            check_writable(self.folder)
-            refuse_to_overwrite(self.folder, self.protected)
+            check_folder(self.folder, self.protected)
 
     def state(self, fingerprints: dict[str, str]) -> RunState:
         """What to start from, once the input is known to be what an earlier attempt had."""

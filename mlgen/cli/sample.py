@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mlgen.cli.build import load_checkpoint
-from mlgen.cli.output import check_writable, claim, folder_for, refuse_to_overwrite
+from mlgen.cli.output import check_folder, claim, folder_for
 from mlgen.cli.requeue import began_in
 from mlgen.cli.schema import SampleConfig
 from mlgen.cli.settings import read_settings, to_config, to_object
@@ -26,8 +26,7 @@ def run(hydra_config: DictConfig) -> None:
     config, record = to_object(settings, SampleConfig), to_config(settings, SampleConfig)
     folder = folder_for(record)
     protected = () if began_in(folder, record) else RESULTS  # a requeued job draws them again
-    check_writable(folder)
-    refuse_to_overwrite(folder, protected)
+    check_folder(folder, protected)
     model = load_checkpoint(config.checkpoint).to(resolve_device(config.device))
     picture: Tensor | Figure
     if isinstance(model, CompositionLibrary):

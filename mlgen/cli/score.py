@@ -33,7 +33,7 @@ def run(hydra_config: DictConfig) -> None:
             matches = model.match(files, config.chunk_size, memory)
             yield Entry(len(files), [score_rows(files, matches)])
 
-    journal.write([Stream(SCORES, lambda _: header(SCORE_FIELDS))], entries())
+    journal.write([Stream(lambda _: header(SCORE_FIELDS))], entries())
     median = np.median(read_log_ratios(journal.folder / SCORES))
     print(f"Scored {len(source)} patches; the median log ratio is {median:.2f}.")
     print(f"Results: {journal.folder / SCORES}")

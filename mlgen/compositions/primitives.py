@@ -18,7 +18,7 @@ from mlgen.compositions.thinning import SPACING, thin
 from mlgen.devices import upload
 from mlgen.errors import InputError
 from mlgen.inputs import Reader
-from mlgen.outliers import mended
+from mlgen.outliers import mended, mostly_known
 from mlgen.patches import Patches, as_patches, format_size, normalize_range, resize
 from mlgen.storage import as_tensor
 
@@ -250,7 +250,7 @@ def _working_images(
     """(n, 1, h, w) images to filter, and (n, h, w) where they show more than filled-in pixels."""
     pixels, holes = mended(pixels)
     images = resize(normalize_range(upload(pixels, device), torch.float32)[0], size)
-    return images, holes is None or resize(holes.to(device).float(), size)[:, 0] <= 0.5
+    return images, holes is None or mostly_known(holes.to(device), size)[:, 0]
 
 
 def _extent(image: Tensor) -> float:

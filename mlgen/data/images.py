@@ -28,9 +28,12 @@ class ImageFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with _named(path), self._open() as file:
-            is_tiff = file.read(2) in (b"II", b"MM")
-            self._tiff = Tiff(self._open() if path.suffix == ".bz2" else path) if is_tiff else None
+        with _named(path):
+            # FERET keeps each photograph in a .bz2 file.
+            self._unpacked = bz2.decompress(path.read_bytes()) if path.suffix == ".bz2" else None
+            with self._open() as file:
+                is_tiff = file.read(2) in (b"II", b"MM")
+            self._tiff = Tiff(self._open() if self._unpacked else path) if is_tiff else None
 
     def __len__(self) -> int:
         return 1 if self._tiff is None else len(self._tiff)
@@ -45,9 +48,7 @@ class ImageFile:
             return as_tensor(self._tiff.read(frame))
 
     def _open(self) -> io.BufferedIOBase:
-        if self.path.suffix == ".bz2":  # as FERET keeps its photographs
-            return io.BytesIO(bz2.decompress(self.path.read_bytes()))
-        return self.path.open("rb")
+        return self.path.open("rb") if self._unpacked is None else io.BytesIO(self._unpacked)
 
 
 def read_image(path: Path) -> Tensor:

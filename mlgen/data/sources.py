@@ -17,7 +17,7 @@ from mlgen.data.patch_files import MAX_PATCH_PIXELS, Numbers, PatchFiles, checke
 from mlgen.errors import InputError
 from mlgen.files import PathLike
 from mlgen.guest import as_guest
-from mlgen.outliers import mended
+from mlgen.outliers import mended, mostly_known
 from mlgen.patches import Patches, Size, resize
 from mlgen.storage import BATCH_PIXELS, Stack, batches, check_room, take_rows
 
@@ -144,7 +144,7 @@ def _resize_whole(images: Tensor, size: Size) -> Tensor:
         return images
     pixels, holes = mended(images)
     pixels = resize(pixels, size)
-    return pixels if holes is None else pixels.where(resize(holes.float(), size) <= 0.5, torch.nan)
+    return pixels if holes is None else pixels.where(mostly_known(holes, size), torch.nan)
 
 
 def _file_checksum(path: Path, running: int) -> int:

@@ -35,8 +35,8 @@ class Run:
         lengths = dict(enumerate(source.shape))
         y, x = source.axes.rindex("Y"), source.axes.rindex("X")
         others = [axis for axis in lengths if axis not in (y, x)]
-        names = "SC" if _has_channels(source, tiff) else "S"
-        bands = [axis for name in names[::-1] for axis in others if source.axes[axis] == name]
+        names = "CS" if _has_channels(source, tiff) else "S"
+        bands = [axis for name in names for axis in others if source.axes[axis] == name]
         stacked = [axis for axis in others if axis not in bands]
         frames = tuple(lengths[axis] for axis in stacked)
         return cls(source, [*stacked, y, x, *bands], frames, (lengths[y], lengths[x]))

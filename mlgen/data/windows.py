@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mlgen.errors import InputError
+from mlgen.outliers import in_windows
 from mlgen.patches import Size, format_size
 from mlgen.templates.photographs import Photographs, grey_levels
 
@@ -32,8 +33,7 @@ def random_windows(
         windows = pixels.unfold(0, size[0], 1).unfold(1, size[1], 1)
         down, across = (torch.randint(n, (share,), generator=generator) for n in windows.shape[:2])
         if (missing := pixels.isnan()).any():
-            spoiled = missing.unfold(0, size[0], 1).any(2).unfold(1, size[1], 1).any(2)
-            if not len(whole := (~spoiled).nonzero()):
+            if not len(whole := (~in_windows(missing, size)).nonzero()):
                 raise InputError(f"{name} has a missing pixel in every patch; remove it")
             down, across = whole[torch.randint(len(whole), (share,), generator=generator)].T
         patches.append(windows[down, across])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mlgen.errors import InputError
 from mlgen.experiments.study import Findings, Fitted, Study
-from mlgen.outliers import mended
+from mlgen.outliers import filled
 from mlgen.patches import Size, format_size
 from mlgen.reporting.galleries import Section, gallery, template_section
 from mlgen.templates.front_ends import Downsample
@@ -92,7 +92,8 @@ def search(library: Photographs, templates: Tensor, targets: Tensor, smallest: S
 def _scaled(library: Photographs, smallest: Size, size: Size) -> Iterator[tuple[Tensor, Size]]:
     """Each photograph, cropped for each of a range of whole reductions (down, across)."""
     for index in range(0, len(library), -(-len(library) // MAX_LIBRARY)):
-        pixels = mended(grey_levels(library[index], index)[None, None])[0][0]
+        grey = grey_levels(library[index], index)
+        pixels = torch.from_numpy(filled(grey.numpy(), grey.isnan().numpy()))[None]
         height, width = pixels.shape[1:]
         down, across = (-(-fine // coarse) for fine, coarse in zip(smallest, size, strict=True))
         while height // down >= size[0] and width // across >= size[1]:

@@ -92,7 +92,6 @@ class DrawnOnce(Background):
     inner: Background
     drawn: dict[Shape, BackgroundSample] = field(default_factory=dict, repr=False)
 
-    @as_guest
     def sample(self, count: int, shape: Shape, generator: torch.Generator) -> BackgroundSample:
         if shape not in self.drawn:
             self.drawn[shape] = self.inner.sample(count, shape, generator)

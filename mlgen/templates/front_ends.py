@@ -32,7 +32,7 @@ class FrontEnd:
         """The same as calling it, but no tensor is made on any particular device."""
         return self(pixels)
 
-    def dense(self, images: Tensor, tables: dict[str, Tensor] | None = None) -> Tensor:
+    def dense(self, images: Tensor, tables: dict[str, Tensor]) -> Tensor:
         """The same for whole images, which are already at the resolution of the output."""
         return images
 
@@ -111,9 +111,8 @@ class Downsample(FrontEnd):
         matrices = {}
         for name, coarse, fine in zip(("down", "across"), self.resolution, size, strict=True):
             edges = torch.arange(coarse + 1, dtype=torch.float64, device=device)
-            covered = (edges[:, None] * fine / coarse - torch.arange(fine, device=device)).clamp(
-                0, 1
-            )
+            starts = torch.arange(fine, device=device)
+            covered = (edges[:, None] * fine / coarse - starts).clamp(0, 1)
             matrices[name] = covered.diff(dim=0) * coarse / fine
         return matrices
 

@@ -79,12 +79,13 @@ class OrientedGradients(FrontEnd):
         images = unit_range(pixels.double())
         if "down" in tables:
             images = tables["down"] @ images @ tables["across"].T
-        return _whitened(images, tables)
+        return self.dense(images, tables)
 
-    def dense(self, images: Tensor, tables: dict[str, Tensor] | None = None) -> Tensor:
+    def dense(self, images: Tensor, tables: dict[str, Tensor]) -> Tensor:
         """(n, 8, H / 3, W / 3), from (n, 1, H, W) images whose range is about 1."""
-        tables = tables or self.tables(self.resolution, images.device)
-        return _whitened(images, {name: table.to(images) for name, table in tables.items()})
+        maps, activity = _normalized_gradients(images, tables)
+        maps = (maps - tables["mean"]) * activity  # a flat region is exactly zero
+        return conv2d(maps, tables["whitening"], padding=NEIGHBOURHOOD // 2)
 
     def fitted(self, background: Tensor) -> "OrientedGradients":
         """With the filter that decorrelates neighbouring cells of ``background`` patches."""
@@ -132,12 +133,6 @@ def _filters(device: torch.device) -> dict[str, Tensor]:
     taps = torch.softmax(-0.5 * (torch.arange(-3, 4, device=device).float() / BLUR) ** 2, 0)
     blur = (taps[:, None] * taps).expand(DIRECTIONS, 1, -1, -1)
     return {"votes": votes / (1 - beyond), "blur": blur}
-
-
-def _whitened(images: Tensor, tables: dict[str, Tensor]) -> Tensor:
-    maps, activity = _normalized_gradients(images, tables)
-    maps = (maps - tables["mean"]) * activity  # a flat region is exactly zero
-    return conv2d(maps, tables["whitening"], padding=NEIGHBOURHOOD // 2)
 
 
 def _normalized_gradients(images: Tensor, tables: dict[str, Tensor]) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from mlgen.devices import refuse_mps
 from mlgen.errors import InputError
 from mlgen.guest import as_guest
-from mlgen.inputs import grey_images
+from mlgen.inputs import each_image
 from mlgen.memory import Memory
 from mlgen.patches import Patches, PatchesLike, Size, format_size
 from mlgen.templates import inference
@@ -182,8 +182,8 @@ class TemplateMixture(TemplateModel):
         poses, scanner = Scan(**scan), self.scanner()
         threshold = self.threshold(false_alarms, poses)
         return [
-            scanner.detect(as_image(image, "an image"), poses, threshold)[0]
-            for image in grey_images(images)
+            scanner.detect(as_image(image, f"image {index}"), poses, threshold)[0]
+            for index, image in enumerate(each_image(images))
         ]
 
     def threshold(self, false_alarms: float = FALSE_ALARMS, scan: Scan | None = None) -> float:

@@ -136,7 +136,10 @@ class Warps:
 
 
 def _enclosing_canvas(size: Size, poses: Poses, spare: int) -> Size:
-    """A canvas that holds every warp, with the template's parity so that no warp is off-centre."""
+    """A canvas that holds every warp, with the template's parity so that the two share a centre.
+
+    It has ``spare`` more pixels at each edge.
+    """
 
     def side(along: int, across: int) -> int:
         reach = max(

@@ -11,7 +11,7 @@ import mlgen
 from benchmarks.memory import in_fresh_process
 from benchmarks.peers import installed
 from benchmarks.timing import Job, Result, Settings, in_turns, seconds
-from mlgen.templates.scanning.scanner import as_image
+from mlgen.templates.scanning.layers import as_image
 
 
 def measure(settings: Settings) -> Iterator[Result]:

@@ -44,7 +44,7 @@ def layers_of(image: Tensor) -> Iterator[Layer]:
     pixels = image.cpu().numpy()
     sizes, spoiled = abs(pixels - 0.5), np.isnan(pixels)
     while not spoiled.all():
-        rest = torch.from_numpy(filled(pixels, spoiled) if spoiled.any() else pixels)
+        rest = torch.from_numpy(filled(pixels, spoiled))
         if (peak := float(sizes[~spoiled].max())) <= WILD:
             yield Layer(rest, None, torch.from_numpy(spoiled))
             return

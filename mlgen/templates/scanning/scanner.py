@@ -17,7 +17,6 @@ from mlgen.templates.parameters import Parameters
 from mlgen.templates.scanning.correlator import Correlator, group_size
 from mlgen.templates.scanning.detections import Detections, Scan
 from mlgen.templates.scanning.layers import Layer, layers_of
-from mlgen.templates.scanning.layers import as_image as as_image
 from mlgen.templates.scanning.views import View
 
 CPU_TILE_PIXELS, GPU_TILE_PIXELS = 256, 1024

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
+from mlgen.outliers import in_windows
 from mlgen.patches import Size, resample
 
 
@@ -81,7 +82,7 @@ class View:
         if not within.any():
             return cells[: count[0], : count[1]]
         cells[row[within], column[within]] = True
-        return cells.unfold(0, size[0], 1).any(2).unfold(1, size[1], 1).any(2)
+        return in_windows(cells, size)
 
     def tile(self, corner: Sequence[int], size: Sequence[int]) -> Tensor:
         """(1, 1, h, w) pixels of the view. Beyond the image, its edge is repeated."""
