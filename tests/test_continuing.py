@@ -188,6 +188,19 @@ def test_a_requeued_training_continues(command, refusal, face_folder, named, mon
     assert "earlier result" in refusal(*train, "seed=1", f"hydra.run.dir={folder}")
 
 
+def test_only_a_requeued_job_draws_its_samples_again(command, refusal, monkeypatch):
+    sample = ("sample", f"checkpoint={RELEASED}/plain.pt", "hydra.run.dir=run")
+    monkeypatch.setenv("SLURM_JOB_ID", "77")
+    command(*sample)
+    before = results("run")
+    assert "earlier result" in refusal(*sample)
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    Path("run/samples.png").unlink()
+    command(*sample)
+    assert results("run") == before
+    assert "earlier result" in refusal(*sample, "seed=1")
+
+
 def test_results_beside_the_data_hide_none_of_it_and_join_none_of_it(command, faces):
     write_images("data/monday", faces[:9])
     write_images("data/monday/late", faces[9:12])

@@ -65,6 +65,9 @@ SAME_PICTURE = {
     "lossless.webp": pillow(GREY, lossless=True),
     "grey.gif": pillow(GREY),
     "rgb.ppm": pillow(GREY, "RGB"),
+    "deep_rgb.ppm": lambda p: p.write_bytes(
+        b"P6 17 12 65535 " + channels(257 * GREY.astype(int)).astype(">u2").tobytes()
+    ),
     "grey.pgm": pillow(GREY),
     "deep.pgm": pillow(DEEP),
     "text.pgm": lambda p: p.write_text("P2\n# c\n17 12\n65535\n" + " ".join(map(str, DEEP.flat))),
