@@ -178,8 +178,8 @@ def _no_room(reason: str) -> InputError:
 
 
 def _joined(blocks: Sequence[Tensor | np.ndarray]) -> Stack:
-    if len(blocks) == 1 and isinstance(blocks[0], Tensor):
-        return blocks[0]
+    if len(blocks) == 1:
+        return blocks[0] if isinstance(blocks[0], Tensor) else as_stack(blocks[0])
     starts = np.cumsum([0, *map(len, blocks)])
     dtype = reduce(torch.promote_types, (as_tensor(block[:0]).dtype for block in blocks))
     shape = (int(starts[-1]), *blocks[0].shape[1:])
