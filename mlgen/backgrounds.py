@@ -1,6 +1,6 @@
 """The background models, under their public names."""
 
-from mlgen.templates.backgrounds import (
+from mlgen.templates.backgrounds.interface import (
     GRF,
     IID,
     Background,

@@ -7,11 +7,11 @@ from typing import Any, ClassVar, Self
 
 import torch
 
-from mlgen.compositions.elements import MAX_POINTS, Elements
-from mlgen.compositions.primitives import Batch, Primitives, read_images
-from mlgen.errors import InputError
-from mlgen.patches import Patches
-from mlgen.templates.model import TemplateMixture
+from mlgen.compositions.primitives.elements import MAX_POINTS, Elements
+from mlgen.compositions.primitives.sources import Batch, Primitives, read_images
+from mlgen.core.errors import InputError
+from mlgen.core.images.patches import Patches
+from mlgen.templates.models.mixture import TemplateMixture
 from mlgen.templates.scanning.detections import Scan
 from mlgen.templates.scanning.layers import as_image
 

@@ -15,9 +15,9 @@ from benchmarks import batches, iterations, parsing, scaling, scanning
 from benchmarks.timing import Result, Settings, hardware
 from benchmarks.workloads import WORKLOADS
 
-from mlgen.devices import resolve_device
-from mlgen.errors import InputError
-from mlgen.files import write_atomically
+from mlgen.core.devices import resolve_device
+from mlgen.core.errors import InputError
+from mlgen.core.files import write_atomically
 
 BENCHMARKS: dict[str, Callable[[Settings], Iterator[Result]]] = {
     **{name: partial(iterations.measure, name) for name in WORKLOADS},

@@ -7,15 +7,15 @@ import argparse
 from pathlib import Path
 
 import numpy as np
+from comparisons.crops import Methods
+from comparisons.photographs import false_alarm_rates, find_eyes
+from comparisons.tasks import Tasks, cats_task, face_tasks, halves, lfw_task
 
 import mlgen
 from mlgen.backgrounds import Clutter, Natural
 from mlgen.data.faces.face import Face
 from mlgen.data.faces.parts import PARTS, cut_parts
 from mlgen.data.faces.sets import read_faces
-from mlgen.experiments.detection.crops import Methods
-from mlgen.experiments.detection.photographs import false_alarm_rates, find_eyes
-from mlgen.experiments.detection.tasks import Tasks, cats_task, face_tasks, halves, lfw_task
 
 FOLDERS = ("imm", "london", "kodak", "bsd68", "animal_faces")
 ASKED = (0.5, 2.0, 10.0)

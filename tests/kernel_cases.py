@@ -12,11 +12,11 @@ from planted import random_model
 from skimage import data
 
 from mlgen import Memory, Poses
-from mlgen.patches import as_patches
-from mlgen.templates.kernels import TorchKernel
-from mlgen.templates.layout import Layout
-from mlgen.templates.likelihood import Coefficients
-from mlgen.templates.m_step import template_gradient
+from mlgen.core.images.patches import as_patches
+from mlgen.templates.fitting.steps.m_step import template_gradient
+from mlgen.templates.kernels.choice import TorchKernel
+from mlgen.templates.scoring.chunks import Layout
+from mlgen.templates.scoring.terms import Coefficients
 
 NULL = torch.tensor([0.4, 0.02, 5.0, 2.0])
 SMOOTH = (0.3, 0.6)
@@ -94,8 +94,8 @@ def check_oracle(kind, device="cpu"):
 
 
 if __name__ == "__main__":
-    from mlgen.templates.cuda import work
-    from mlgen.templates.cuda.kernel import CudaKernel
+    from mlgen.templates.kernels.cuda import work
+    from mlgen.templates.kernels.cuda.kernel import CudaKernel
 
     work.PROGRAMS = 2  # so that a program goes through several tiles
     for name, case in cases(2).items():

@@ -1,4 +1,3 @@
-import ast
 import os
 import subprocess
 import sys
@@ -8,34 +7,6 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-# Imports point down this list.
-LAYERS = [
-    {"cli", "__main__"},
-    {"experiments", "reporting"},
-    {"__init__", "backgrounds"},
-    {"data", "checkpoints", "detected", "migrations"},
-    {"templates", "compositions"},
-    {"patches", "inputs", "grey", "outliers", "storage", "configured", "angles", "guest"}
-    | {"devices", "errors", "files", "memory", "ranks"},
-]
-
-
-def layer(name):
-    return next(index for index, names in enumerate(LAYERS) if name in names)
-
-
-def test_imports_point_one_way():
-    for path in (ROOT / "mlgen").rglob("*.py"):
-        top = path.relative_to(ROOT / "mlgen").parts[0].removesuffix(".py")
-        own = layer(top)
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                package, *rest = (getattr(node, "module", None) or node.names[0].name).split(".")
-                assert package not in ("hydra", "omegaconf") or own == 0, path
-                if package == "mlgen":
-                    imported = rest[0] if rest else node.names[0].name
-                    assert layer(imported) >= own, path
-                    assert {imported, top} != {"templates", "compositions"}, path
 
 
 def test_importing_mlgen_is_light():

@@ -2,26 +2,26 @@
 
 from dataclasses import replace
 
-from mlgen.checkpoints import Model, load
+from mlgen.checkpoints.models import Model, load
 from mlgen.cli.schema import BackgroundConfig, DataConfig, PosesConfig, TrainConfig
 from mlgen.compositions.library import CompositionLibrary
-from mlgen.compositions.primitives import OwnPoints, Primitives
+from mlgen.compositions.primitives.sources import OwnPoints, Primitives
+from mlgen.core.errors import InputError
+from mlgen.core.images.patches import Patches
+from mlgen.core.memory import Memory
 from mlgen.data.patch_files import PatchFiles
 from mlgen.data.point_files import PointSource
 from mlgen.data.sources import ImageSource, Source
-from mlgen.errors import InputError
-from mlgen.memory import Memory
-from mlgen.patches import Patches
-from mlgen.templates.backgrounds import GRF, IID, Background, Clutter, Natural
-from mlgen.templates.base import TemplateModel
-from mlgen.templates.detector import Detector
-from mlgen.templates.front_ends import Downsample, FrontEnd
-from mlgen.templates.model import TemplateMixture
-from mlgen.templates.options import FitOptions
-from mlgen.templates.photographs import Photographs
-from mlgen.templates.poses import Poses
-from mlgen.templates.principal import PrincipalTemplates
-from mlgen.templates.warps import default_template_size
+from mlgen.templates.backgrounds.interface import GRF, IID, Background, Clutter, Natural
+from mlgen.templates.backgrounds.photographs import Photographs
+from mlgen.templates.fitting.options import FitOptions
+from mlgen.templates.front_ends.extractor import Downsample, FrontEnd
+from mlgen.templates.models.detector import Detector
+from mlgen.templates.models.mixture import TemplateMixture
+from mlgen.templates.models.principal import PrincipalTemplates
+from mlgen.templates.models.template_model import TemplateModel
+from mlgen.templates.poses.table import Poses
+from mlgen.templates.poses.warps import default_template_size
 
 
 def build_source(data: DataConfig, whole: bool = False) -> ImageSource:

@@ -12,9 +12,9 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from torch import distributed
 
-from mlgen.devices import resolve_device
-from mlgen.errors import InputError
-from mlgen.ranks import Ranks
+from mlgen.core.devices import resolve_device
+from mlgen.core.errors import InputError
+from mlgen.core.ranks import Ranks
 
 # The others wait this long for what the leader does alone, such as ``model.n_templates=auto``.
 PATIENCE = timedelta(hours=2)

@@ -21,8 +21,8 @@ from torch import OutOfMemoryError
 from mlgen.cli.arguments import quote_paths
 from mlgen.cli.launch import aside_if_following
 from mlgen.cli.schema import register_schemas
-from mlgen.errors import InputError, first_line
-from mlgen.ranks import PeerLostError
+from mlgen.core.errors import InputError, first_line
+from mlgen.core.ranks import PeerLostError
 
 COMMANDS = {
     "train": "learn templates from image patches",
@@ -81,7 +81,7 @@ def _run(command: str, arguments: list[str]) -> None:
     def job(config: DictConfig) -> None:
         hydra_config = HydraConfig.get()
         try:
-            importlib.import_module(f"mlgen.cli.{command}").run(config)
+            importlib.import_module(f"mlgen.cli.commands.{command}").run(config)
         except EXPECTED as error:
             if traceback_wanted or hydra_config.mode == RunMode.MULTIRUN:
                 raise  # Hydra goes on with the sweep's other jobs

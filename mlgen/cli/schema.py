@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 
 from hydra.core.config_store import ConfigStore
 
+from mlgen.compositions.learning.search import LearnOptions
 from mlgen.compositions.library import GROUPINGS
-from mlgen.compositions.search import LearnOptions
-from mlgen.memory import Memory
-from mlgen.templates.backgrounds import GRF, Natural
-from mlgen.templates.model import FALSE_ALARMS
-from mlgen.templates.options import FitOptions
+from mlgen.core.memory import Memory
+from mlgen.templates.backgrounds.interface import GRF, Natural
+from mlgen.templates.fitting.options import FitOptions
+from mlgen.templates.models.mixture import FALSE_ALARMS
 from mlgen.templates.scanning.detections import Scan
 
 # The settings that name files. They are taken as typed, and saved as absolute paths.

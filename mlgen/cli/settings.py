@@ -9,7 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from mlgen.cli.arguments import escape_interpolations
 from mlgen.cli.schema import PATH_KEYS
-from mlgen.errors import InputError
+from mlgen.core.errors import InputError
 
 Settings = dict[str, Any]  # by dotted key, such as "fit.max_iter"
 Schema = TypeVar("Schema")

@@ -4,6 +4,8 @@ from pathlib import Path
 
 from mlgen.cli.build import build_files
 from mlgen.cli.schema import TrainConfig
+from mlgen.core.errors import InputError
+from mlgen.core.images.patches import Patches, as_patches
 from mlgen.data.faces.face import Face
 from mlgen.data.faces.london import fetch_london
 from mlgen.data.faces.parts import PARTS, Part, cut_parts, cut_posed_noses
@@ -11,16 +13,14 @@ from mlgen.data.faces.sets import read_faces
 from mlgen.data.folders import ImageFolder
 from mlgen.data.patch_files import checked_size
 from mlgen.data.windows import digests, random_windows
-from mlgen.errors import InputError
 from mlgen.experiments.appearance import Eyes, Likelihoods, Mouths, NaturalPatches, Principal
 from mlgen.experiments.coarse_faces import CoarseFaces
 from mlgen.experiments.lfw import HeldOutFaces
 from mlgen.experiments.noses import Noses
 from mlgen.experiments.roc import Roc
 from mlgen.experiments.study import Study
-from mlgen.patches import Patches, as_patches
-from mlgen.templates.photographs import Photographs, bundled_photographs
-from mlgen.templates.sampling import seeded
+from mlgen.templates.backgrounds.photographs import Photographs, bundled_photographs
+from mlgen.templates.models.sampling import seeded
 
 PLAIN_STUDIES = {"eyes": Eyes, "likelihoods": Likelihoods, "mouths": Mouths, "pca": Principal}
 MAX_CUT_PIXELS = 2**28

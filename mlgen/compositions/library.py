@@ -7,20 +7,20 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from mlgen.compositions.draws import Draws
-from mlgen.compositions.elements import Elements
-from mlgen.compositions.features import feature_counts, pooled_features
-from mlgen.compositions.inference import climb
-from mlgen.compositions.layer import Layer, Scale
-from mlgen.compositions.parses import Parse, find_trees
-from mlgen.compositions.primitives import Primitives
-from mlgen.compositions.sampling import sample_points
-from mlgen.compositions.trees import unroll
-from mlgen.configured import ConfiguredModule
-from mlgen.devices import refuse_mps
-from mlgen.errors import InputError
-from mlgen.guest import as_guest
-from mlgen.patches import Patches
+from mlgen.compositions.inference.climbing import climb
+from mlgen.compositions.inference.features import feature_counts, pooled_features
+from mlgen.compositions.inference.parses import Parse, find_trees
+from mlgen.compositions.model.layer import Layer, Scale
+from mlgen.compositions.model.sampling import sample_points
+from mlgen.compositions.model.trees import unroll
+from mlgen.compositions.primitives.draws import Draws
+from mlgen.compositions.primitives.elements import Elements
+from mlgen.compositions.primitives.sources import Primitives
+from mlgen.core.configured import ConfiguredModule
+from mlgen.core.devices import refuse_mps
+from mlgen.core.errors import InputError
+from mlgen.core.guest import as_guest
+from mlgen.core.images.patches import Patches
 
 GROUPINGS = 8
 MAX_GROUPINGS = 64

@@ -10,10 +10,10 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from mlgen.core.errors import InputError
+from mlgen.core.files import PathLike
 from mlgen.data.images import MAX_IMAGE_PIXELS, SUFFIXES, TIFF_SUFFIXES, ImageFile
 from mlgen.data.results import results_in
-from mlgen.errors import InputError
-from mlgen.files import PathLike
 
 
 class ImageFolder(Dataset[Tensor]):

@@ -10,10 +10,10 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
+from mlgen.core.errors import InputError, first_line
+from mlgen.core.images.colour import grey_of_picture, grey_over_white, orientation_of, upright
+from mlgen.core.images.storage import as_tensor
 from mlgen.data.tiffs import Tiff
-from mlgen.errors import InputError, first_line
-from mlgen.grey import grey_of_picture, grey_over_white, orientation_of, upright
-from mlgen.storage import as_tensor
 
 TIFF_SUFFIXES = frozenset({".btf", ".tif", ".tiff"})
 SUFFIXES = TIFF_SUFFIXES | set(

@@ -8,7 +8,7 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from mlgen.errors import InputError
+from mlgen.core.errors import InputError
 
 LETTERS = string.ascii_lowercase
 FONT_SHARE = 0.75  # the font's size, as a share of the image's side

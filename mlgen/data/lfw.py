@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from mlgen.patches import Size, resize
-from mlgen.storage import as_tensor
+from mlgen.core.images.patches import Size, resize
+from mlgen.core.images.storage import as_tensor
 
 N_FACES = 100
 N_TRAINING = 75

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from mlgen.errors import InputError
-from mlgen.patches import Patches, Size, format_size
-from mlgen.storage import batches
+from mlgen.core.errors import InputError
+from mlgen.core.images.patches import Patches, Size, format_size
+from mlgen.core.images.storage import batches
 
 MAX_PATCH_PIXELS = 2**20
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
+from mlgen.core.errors import InputError
+from mlgen.core.files import PathLike
+from mlgen.core.images.patches import as_patches
 from mlgen.data.patch_files import PatchFiles
 from mlgen.data.sources import Source
-from mlgen.errors import InputError
-from mlgen.files import PathLike
-from mlgen.patches import as_patches
 
 MAX_BYTES = 2**30
 

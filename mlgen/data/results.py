@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from mlgen.files import write_atomically
+from mlgen.core.files import write_atomically
 
 RUN_MARKER = ".mlgen"
 LISTING = f"{RUN_MARKER}/results"

@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlgen.core.errors import InputError
+from mlgen.core.files import PathLike
+from mlgen.core.guest import as_guest
+from mlgen.core.images.outliers import mended, mostly_known
+from mlgen.core.images.patches import Patches, Size, resize
+from mlgen.core.images.storage import BATCH_PIXELS, Stack, batches, check_room, take_rows
 from mlgen.data import stacks
 from mlgen.data.folders import ImageFolder
 from mlgen.data.images import MAX_IMAGE_PIXELS
 from mlgen.data.patch_files import MAX_PATCH_PIXELS, Numbers, PatchFiles, checked_size
-from mlgen.errors import InputError
-from mlgen.files import PathLike
-from mlgen.guest import as_guest
-from mlgen.outliers import mended, mostly_known
-from mlgen.patches import Patches, Size, resize
-from mlgen.storage import BATCH_PIXELS, Stack, batches, check_room, take_rows
 
 MAX_LISTED = 2**16
 

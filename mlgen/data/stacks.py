@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlgen.errors import InputError
-from mlgen.inputs import Reader
-from mlgen.patches import MAX_WHOLE_PIXELS
-from mlgen.storage import LazyStack, Rows, Stack
+from mlgen.core.errors import InputError
+from mlgen.core.images.forms import Reader
+from mlgen.core.images.patches import MAX_WHOLE_PIXELS
+from mlgen.core.images.storage import LazyStack, Rows, Stack
 
 SUFFIXES = frozenset({".npy", ".npz", ".pt", ".pth"})
 

@@ -11,9 +11,9 @@ import numpy as np
 import tifffile
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
-from mlgen.errors import InputError
-from mlgen.grey import grey_over_white, upright
-from mlgen.storage import HELD_BYTES, check_room
+from mlgen.core.errors import InputError
+from mlgen.core.images.colour import grey_over_white, upright
+from mlgen.core.images.storage import HELD_BYTES, check_room
 
 # What slide scanners call the pictures that they keep beside the specimen's.
 SIDE_PICTURES = ("thumbnail", "label", "macro", "overview")

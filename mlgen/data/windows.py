@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mlgen.errors import InputError
-from mlgen.outliers import in_windows
-from mlgen.patches import Size, format_size
-from mlgen.templates.photographs import Photographs, grey_levels
+from mlgen.core.errors import InputError
+from mlgen.core.images.outliers import in_windows
+from mlgen.core.images.patches import Size, format_size
+from mlgen.templates.backgrounds.photographs import Photographs, grey_levels
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ import torch
 
 from mlgen.experiments.study import PAPER_BACKGROUNDS, Findings, Fitted, Study
 from mlgen.reporting.galleries import Section, gallery, template_section
-from mlgen.templates.model import TemplateMixture
-from mlgen.templates.sampling import seeded
+from mlgen.templates.models.mixture import TemplateMixture
+from mlgen.templates.models.sampling import seeded
+from mlgen.templates.scoring.variance import FIELDS
 from mlgen.templates.sphere import correlations
-from mlgen.templates.variance import FIELDS
 
 N_SAMPLES = 18
 PAPER_NULL_WEIGHT = 0.78

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mlgen.errors import InputError
+from mlgen.core.errors import InputError
+from mlgen.core.images.outliers import filled
+from mlgen.core.images.patches import Size, format_size
 from mlgen.experiments.study import Findings, Fitted, Study
-from mlgen.outliers import filled
-from mlgen.patches import Size, format_size
 from mlgen.reporting.galleries import Section, gallery, template_section
-from mlgen.templates.front_ends import Downsample
-from mlgen.templates.photographs import Photographs, grey_levels
-from mlgen.templates.sampling import seeded
+from mlgen.templates.backgrounds.photographs import Photographs, grey_levels
+from mlgen.templates.front_ends.extractor import Downsample
+from mlgen.templates.models.sampling import seeded
 from mlgen.templates.sphere import correlations
 
 N_SAMPLES = 16

@@ -2,9 +2,9 @@
 
 import torch
 
+from mlgen.core.images.patches import Size, as_patches
 from mlgen.data.lfw import load_lfw
 from mlgen.experiments.study import Findings, Fitted, Study
-from mlgen.patches import Size, as_patches
 
 
 class HeldOutFaces(Study):

@@ -5,14 +5,14 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from mlgen.errors import InputError
-from mlgen.patches import Patches
+from mlgen.core.errors import InputError
+from mlgen.core.images.patches import Patches
 from mlgen.reporting.galleries import Section
-from mlgen.templates.backgrounds import Background
-from mlgen.templates.base import TemplateModel
-from mlgen.templates.em import EM
-from mlgen.templates.model import TemplateMixture
-from mlgen.templates.options import FitOptions
+from mlgen.templates.backgrounds.interface import Background
+from mlgen.templates.fitting.em import EM
+from mlgen.templates.fitting.options import FitOptions
+from mlgen.templates.models.mixture import TemplateMixture
+from mlgen.templates.models.template_model import TemplateModel
 
 # The three that the paper compares, in its order of merit from worst to best.
 PAPER_BACKGROUNDS = ("iid", "grf", "natural")

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
 from mlgen.reporting.figures import densities_figure, image_grid, pose_priors_figure
-from mlgen.templates.em import EM, Iteration
+from mlgen.templates.fitting.em import EM, Iteration
 
 EVENT_FILES = "events.out.tfevents.*"
 MAX_CURVES = 32  # templates that get curves of their own

@@ -5,7 +5,7 @@ from PIL import Image
 from torch import Tensor
 from torchvision.utils import draw_bounding_boxes
 
-from mlgen.patches import resample
+from mlgen.core.images.patches import resample
 from mlgen.templates.scanning.detections import Detections
 
 MAX_SIDE = 2048

@@ -11,9 +11,9 @@ from matplotlib.patches import Ellipse, Rectangle
 from torch import Tensor
 
 from mlgen.compositions.library import CompositionLibrary
-from mlgen.compositions.primitives import Edgels
-from mlgen.compositions.trees import unroll
-from mlgen.reporting.strokes import draw_primitives, palette
+from mlgen.compositions.model.trees import unroll
+from mlgen.compositions.primitives.sources import Edgels
+from mlgen.compositions.primitives.strokes import draw_primitives, palette
 
 WIDTH_INCHES = 10.0
 TITLE_INCHES = 0.35

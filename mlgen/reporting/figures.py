@@ -13,12 +13,12 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mlgen.files import write_atomically
-from mlgen.templates.backgrounds import BackgroundSample
-from mlgen.templates.density import background_log_density, feature_log_density
-from mlgen.templates.inference import Matches
-from mlgen.templates.parameters import Parameters
-from mlgen.templates.poses import Poses
+from mlgen.core.files import write_atomically
+from mlgen.templates.backgrounds.interface import BackgroundSample
+from mlgen.templates.poses.table import Poses
+from mlgen.templates.scoring.parameters import Parameters
+from mlgen.templates.scoring.reducers import Matches
+from mlgen.templates.scoring.score import background_log_density, feature_log_density
 from mlgen.templates.sphere import correlations
 
 TILE_PIXELS = 96

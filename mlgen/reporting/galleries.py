@@ -8,7 +8,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from mlgen.templates.model import TemplateMixture
+from mlgen.templates.models.mixture import TemplateMixture
 
 WIDTH_INCHES = 9.0
 MAX_TILES = 64

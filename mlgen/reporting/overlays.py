@@ -8,13 +8,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from mlgen.compositions.inference.parses import Parse
 from mlgen.compositions.library import CompositionLibrary
-from mlgen.compositions.parses import Parse
-from mlgen.compositions.primitives import OwnPoints
-from mlgen.outliers import bad_pixels
-from mlgen.patches import Patches
+from mlgen.compositions.primitives.sources import OwnPoints
+from mlgen.compositions.primitives.strokes import draw_primitives, palette
+from mlgen.core.images.outliers import bad_pixels
+from mlgen.core.images.patches import Patches
 from mlgen.reporting.figures import panels
-from mlgen.reporting.strokes import draw_primitives, palette
 
 CLUTTER_COLOUR = np.full(3, 0.35)
 

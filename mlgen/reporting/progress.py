@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tqdm import tqdm
 
-from mlgen.templates.em import EM, Iteration
+from mlgen.templates.fitting.em import EM, Iteration
 
 
 def with_progress_bar(em: EM) -> Iterator[Iteration]:

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from mlgen.core.files import write_atomically
 from mlgen.data.patch_files import PatchFiles
-from mlgen.files import write_atomically
-from mlgen.templates.inference import Matches
 from mlgen.templates.scanning.detections import Detections
+from mlgen.templates.scoring.reducers import Matches
 
 SCORE_FIELDS = ("log_ratio", "template", "scale", "rotation", "x", "y")
 DETECTION_FIELDS = (*SCORE_FIELDS, "width", "height")

@@ -10,7 +10,7 @@ import mlgen
 from benchmarks.timing import Result, Settings
 from benchmarks.workloads import sized
 from mlgen.backgrounds import IID
-from mlgen.templates.parameters import Parameters
+from mlgen.templates.scoring.parameters import Parameters
 
 BATCH_SIZE = 2048
 HELD_OUT = 10_000

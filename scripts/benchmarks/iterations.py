@@ -12,7 +12,7 @@ from benchmarks.products import padded_products, unpadded_products
 from benchmarks.timing import Job, Result, Settings, in_turns, seconds
 from benchmarks.workloads import Workload, sized
 from mlgen.backgrounds import GRF, IID, Background, Clutter, Natural
-from mlgen.patches import Patches
+from mlgen.core.images.patches import Patches
 
 # The paper's second stage is the hardest case: its posterior is flat, and its templates move.
 CASES: list[tuple[Background, str]] = [

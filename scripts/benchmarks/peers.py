@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_limits
 
 import mlgen
 from benchmarks.timing import Job, SelfTimed, Settings, seconds
-from mlgen.patches import Patches
+from mlgen.core.images.patches import Patches
 from mlgen.templates.sphere import standardize
 
 ITERATIONS = 4  # in one turn

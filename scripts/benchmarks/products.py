@@ -5,8 +5,8 @@ import math
 import torch
 
 from benchmarks.timing import Job, seconds
-from mlgen.guest import plain_torch
-from mlgen.templates.layout import Layout
+from mlgen.core.guest import plain_torch
+from mlgen.templates.scoring.chunks import Layout
 
 BLOCKS = {"cpu": (256, 1024, 4096, 16384), "cuda": (2**14, 2**17, 2**20)}
 

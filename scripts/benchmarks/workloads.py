@@ -7,10 +7,10 @@ import torch
 
 import mlgen
 from benchmarks.timing import Settings
+from mlgen.core.images.patches import Patches, Size, format_size
 from mlgen.data.windows import random_windows
-from mlgen.patches import Patches, Size, format_size
-from mlgen.templates.photographs import bundled_photographs
-from mlgen.templates.sampling import seeded
+from mlgen.templates.backgrounds.photographs import bundled_photographs
+from mlgen.templates.models.sampling import seeded
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ from skimage import data
 
 import mlgen
 from mlgen.cli.main import main as mlgen_main
+from mlgen.core.files import write_atomically
 from mlgen.data.letters import render_letters
-from mlgen.files import write_atomically
 
 
 @dataclass(frozen=True)

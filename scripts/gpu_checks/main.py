@@ -26,7 +26,7 @@ LOG_TAIL = 4000
 # In order of importance, with sizes that are meant to leave time for all of them.
 BENCHMARKS = {"large": 200_000, "eyes": None, "noses": None, "natural": None, "scanning": None}
 BENCHMARKS |= {"parsing": 260, "batches": 20_000, "scaling": 4000}
-REHEARSED_TEST = "tests/test_devices.py::test_a_model_stays_on_its_own_device"
+REHEARSED_TEST = "tests/core/test_devices.py::test_a_model_stays_on_its_own_device"
 
 
 @dataclass(frozen=True)
@@ -110,9 +110,9 @@ def main() -> None:
     import torch
     from benchmarks.timing import hardware
 
-    from mlgen.devices import resolve_device
-    from mlgen.errors import InputError
-    from mlgen.files import write_atomically
+    from mlgen.core.devices import resolve_device
+    from mlgen.core.errors import InputError
+    from mlgen.core.files import write_atomically
 
     try:
         device = resolve_device(given.device)

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
+from mlgen.core.errors import InputError
 from mlgen.data.faces.face import Face
-from mlgen.errors import InputError
 
 FRONTAL = re.compile(r"\d{5}(_\d{6}_)?f[ab]")
 POINT = re.compile(

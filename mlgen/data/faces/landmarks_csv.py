@@ -6,8 +6,8 @@ import math
 import re
 from pathlib import Path
 
+from mlgen.core.errors import InputError
 from mlgen.data.faces.face import EYES, POINTS, Face
-from mlgen.errors import InputError
 
 COORDINATES = [f"{point}_{axis}" for point in POINTS for axis in "xy"]
 REQUIRED = ["image", *COORDINATES[: 2 * len(EYES)]]

@@ -8,7 +8,7 @@ from pathlib import Path
 import pooch
 from tqdm import tqdm
 
-from mlgen.errors import InputError
+from mlgen.core.errors import InputError
 
 CREDIT = (
     "Face Research Lab London Set, by DeBruine and Jones (2017), "

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlgen.core.errors import InputError
+from mlgen.core.images.patches import Size, resize
 from mlgen.data.faces.face import EYES, Face
 from mlgen.data.images import read_image
-from mlgen.errors import InputError
-from mlgen.patches import Size, resize
-from mlgen.templates.warps import affine_grid, sample
+from mlgen.templates.poses.warps import affine_grid, sample
 
 MIN_PUPIL_PIXELS = 4
 

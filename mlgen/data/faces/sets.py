@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from mlgen.core.errors import InputError
 from mlgen.data.faces.face import Face
 from mlgen.data.faces.feret import is_ground_truth, read_feret
 from mlgen.data.faces.landmarks_csv import read_landmarks_csv
 from mlgen.data.faces.tem import read_tem_files
 from mlgen.data.folders import walk
 from mlgen.data.images import SUFFIXES
-from mlgen.errors import InputError
 
 
 @dataclass(frozen=True)

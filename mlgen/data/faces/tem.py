@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from mlgen.core.errors import InputError
 from mlgen.data.faces.face import Face
 from mlgen.data.images import SUFFIXES
-from mlgen.errors import InputError
 
 N_POINTS = 189
 # Each landmark is the mean of these points.

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mlgen.errors import InputError
-from mlgen.templates.photographs import Photographs
-from mlgen.templates.sampling import seeded
+from mlgen.core.errors import InputError
+from mlgen.templates.backgrounds.photographs import Photographs
+from mlgen.templates.models.sampling import seeded
 from mlgen.templates.scanning.detections import Scan
 from mlgen.templates.scanning.layers import as_image
 from mlgen.templates.scanning.scanner import Scanner

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mlgen.angles import distinct_turns
-from mlgen.errors import InputError
+from mlgen.core.errors import InputError
+from mlgen.templates.poses.angles import distinct_turns
 
 SCALES_PER_OCTAVE = 4
 SCALE_LIMITS = (0.25, 64.0)

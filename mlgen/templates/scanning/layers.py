@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlgen.inputs import grey_image
-from mlgen.outliers import bad_pixels, filled, ordinary_range
+from mlgen.core.images.forms import grey_image
+from mlgen.core.images.outliers import bad_pixels, filled, ordinary_range
 
 WILD = 2.0  # ordinary ranges from the middle of that range
 DEPTH = 256  # a layer's largest value is at most this many times the ones that its windows hold

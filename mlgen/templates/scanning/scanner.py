@@ -8,16 +8,16 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from mlgen.devices import upload
-from mlgen.errors import InputError
-from mlgen.guest import as_guest
-from mlgen.templates.density import background_log_density, feature_log_density
-from mlgen.templates.front_ends import FrontEnd
-from mlgen.templates.parameters import Parameters
-from mlgen.templates.scanning.correlator import Correlator, group_size
+from mlgen.core.devices import upload
+from mlgen.core.errors import InputError
+from mlgen.core.guest import as_guest
+from mlgen.templates.front_ends.extractor import FrontEnd
 from mlgen.templates.scanning.detections import Detections, Scan
 from mlgen.templates.scanning.layers import Layer, layers_of
 from mlgen.templates.scanning.views import View
+from mlgen.templates.scoring.correlator import Correlator, group_size
+from mlgen.templates.scoring.parameters import Parameters
+from mlgen.templates.scoring.score import background_log_density, feature_log_density
 
 CPU_TILE_PIXELS, GPU_TILE_PIXELS = 256, 1024
 MAX_PEAKS = 20_000  # in an image; suppression takes the square of their number

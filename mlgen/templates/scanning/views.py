@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
-from mlgen.outliers import in_windows
-from mlgen.patches import Size, resample
+from mlgen.core.images.outliers import in_windows
+from mlgen.core.images.patches import Size, resample
 
 
 @dataclass(frozen=True)

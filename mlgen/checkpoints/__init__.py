@@ -1,0 +1,1 @@
+"""The file format, which docs/checkpoints.md describes, and its migrations."""

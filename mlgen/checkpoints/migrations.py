@@ -1,0 +1,31 @@
+"""Bringing a checkpoint of an earlier format up to date, so that it gives the same results."""
+
+from typing import Any
+
+from mlgen.core.errors import InputError
+from mlgen.templates.poses.angles import distinct_turns
+
+
+def to_version_2(checkpoint: dict[str, Any]) -> None:
+    """Version 1 has the published score, and takes rotations as they were listed."""
+    checkpoint["version"] = 2
+    if checkpoint["kind"] == "composition_library":
+        if "model" in checkpoint["primitives"]:
+            to_version_2(checkpoint["primitives"]["model"])
+        return
+    config = checkpoint["config"]
+    config["one_sided"] = False
+    settings = {"model.one_sided": False}
+    if checkpoint["kind"] == "template_mixture" and config["front_end"]["name"] == "gradients":
+        raise InputError("mlgen 0.2 did not save what this model's front end had learned")
+    if poses := config.get("poses"):
+        rotations = poses["rotations"]
+        repeats = len(distinct_turns(rotations)) < len(rotations)
+        sideways = poses["shifts"] and any(angle % 180 == 90 for angle in rotations)
+        differs = repeats or (sideways and sum(config["size"]) % 2)
+        poses["tidy"] = settings["poses.tidy"] = not differs
+    if "training" in checkpoint:
+        checkpoint["training"]["settings"] |= settings
+
+
+MIGRATIONS = {1: to_version_2}  # by the version that each starts from

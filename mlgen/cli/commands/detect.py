@@ -1,0 +1,73 @@
+"""``mlgen detect``"""
+
+import io
+from collections.abc import Iterator
+
+from omegaconf import DictConfig
+from torch import Tensor
+
+from mlgen.cli.build import build_source, load_templates
+from mlgen.cli.runs.journal import Entry, Journal, Stream
+from mlgen.cli.schema import DataConfig, DetectConfig
+from mlgen.cli.settings import to_object
+from mlgen.core.devices import resolve_device
+from mlgen.core.errors import InputError
+from mlgen.data.folders import ImageFolder
+from mlgen.reporting.boxes import boxes_picture
+from mlgen.reporting.tables import DETECTION_FIELDS, detection_rows, header
+from mlgen.templates.models.mixture import TemplateMixture
+from mlgen.templates.scanning.detections import Detections, Scan
+from mlgen.templates.scanning.layers import as_image
+
+DETECTIONS = "detections.csv"
+
+
+def run(hydra_config: DictConfig) -> None:
+    journal = Journal("detect", hydra_config, DetectConfig, [DETECTIONS])
+    if journal.progress.finished:
+        return
+    config = to_object(journal.settings, DetectConfig)
+    scan = Scan(**vars(config.scan))
+    if config.overlays < 0:
+        raise InputError(f"overlays={config.overlays}: give 0 or more")
+    model = load_templates(config.checkpoint).to(resolve_device(config.device))
+    if not isinstance(model, TemplateMixture):
+        raise InputError(
+            f"{config.checkpoint} holds a PCA model, which cannot scan; use mlgen score"
+        )
+    source = build_source(DataConfig(config.data.path, config.data.key), whole=True)
+    journal.check(model, source)
+    # A folder is read twice: a bad file then stops the command before hours of scanning.
+    for index in range(journal.progress.done, len(source.folder or ())):
+        source.image(index)
+    threshold = journal.once("threshold", lambda: _threshold(model, config, scan))
+    scanner = model.scanner()
+
+    def entries() -> Iterator[Entry]:
+        for (index,) in journal.blocks(1):
+            image = as_image(source.image(index), source.names[index])
+            found = scanner.detect(image, scan, threshold)[0]
+            rows = detection_rows(source.names[index], found)
+            shown = {f"{index:05d}.jpg": _jpeg(image, found)} if index < config.overlays else {}
+            yield Entry(1, [rows], {"boxes": len(found), "images": bool(found)}, shown)
+
+    journal.write([Stream(lambda _: header(DETECTION_FIELDS))], entries())
+    totals = journal.progress.totals
+    print(
+        f"Boxes above a log ratio of {threshold:.1f}: {totals['boxes']}, "
+        f"in {totals['images']} of {len(source)} images."
+    )
+    print(f"Results: {journal.folder / DETECTIONS}")
+
+
+def _threshold(model: TemplateMixture, config: DetectConfig, scan: Scan) -> float:
+    if config.background.path is not None:
+        model.calibrate_(ImageFolder(config.background.path))
+    elif model.calibration is None:
+        print("Counting false alarms on the bundled photographs, as the model is not calibrated.")
+    return model.threshold(config.false_alarms, scan)
+
+
+def _jpeg(image: Tensor, found: Detections) -> bytes:
+    boxes_picture(image, found).save(picture := io.BytesIO(), "jpeg", quality=90)
+    return picture.getvalue()

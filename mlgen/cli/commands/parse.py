@@ -1,0 +1,91 @@
+"""``mlgen parse``"""
+
+import io
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from omegaconf import DictConfig
+
+from mlgen.cli.build import build_input, load_library
+from mlgen.cli.runs.journal import Entry, Journal, Stream
+from mlgen.cli.schema import ParseConfig
+from mlgen.cli.settings import to_object
+from mlgen.compositions.inference.parses import Node, Parse
+from mlgen.compositions.library import CompositionLibrary
+from mlgen.core.devices import resolve_device
+from mlgen.core.errors import InputError
+from mlgen.data.patch_files import PatchFiles
+from mlgen.reporting.figures import picture_bytes
+from mlgen.reporting.overlays import overlay
+
+PARSES, FEATURES = "parses.json", "features.npy"
+AT_ONCE, PIXELS_AT_ONCE = 256, 2**19
+
+
+def run(hydra_config: DictConfig) -> None:
+    journal = Journal("parse", hydra_config, ParseConfig, [PARSES, FEATURES])
+    if journal.progress.finished:
+        return
+    config = to_object(journal.settings, ParseConfig)
+    if config.overlays < 0:
+        raise InputError(f"overlays={config.overlays}: give 0 or more")
+    library = load_library(config.checkpoint).to(resolve_device(config.device))
+    source = build_input(journal.as_trained(config.data, library.metadata), library.primitives)
+    journal.check(library, source)
+
+    def entries() -> Iterator[Entry]:
+        for rows in journal.blocks(AT_ONCE):
+            files = source.read(rows)
+            gains = (files.original_sizes.double() / files.sizes().clamp(min=1)).tolist()
+            for row, parse in enumerate(_in_order(library, files, config)):
+                if (index := rows[row]) < journal.progress.done:
+                    continue
+                text = json.dumps(_entry(files.names[row], parse, *gains[row]))
+                parts = [
+                    (",\n" * bool(index) + text).encode(),
+                    parse.features.float().numpy().tobytes(),
+                ]
+                shown = {}
+                if index < config.overlays:
+                    figure = overlay(library, files[row], parse, files.names[row])
+                    shown[f"{index:05d}.png"] = picture_bytes(figure)
+                yield Entry(1, parts, {"parsed": bool(parse.trees)}, shown)
+
+    width = sum(library.feature_counts)
+    streams = Stream(lambda _: b"[\n", b"\n]\n"), Stream(partial(_header, width))
+    journal.write(streams, entries())
+    parsed = journal.progress.totals["parsed"]
+    print(f"Parsed {len(source)} images; {parsed} have a tree. Each has {width} features.")
+    print(f"Results: {journal.folder}")
+
+
+def _in_order(
+    library: CompositionLibrary, files: PatchFiles, config: ParseConfig
+) -> Iterator[Parse]:
+    """A library takes images in order of size, so it gets only a batch's worth at a time."""
+    pixels = files.sizes().prod(1).numpy()
+    batches = (pixels.cumsum() - pixels) // PIXELS_AT_ONCE
+    for batch in np.unique(batches):
+        some = files.take(np.flatnonzero(batches == batch))
+        yield from library.parse(some, config.groupings, config.seed)
+
+
+def _header(width: int, count: int) -> bytes:
+    """numpy leaves room in it for the count to grow."""
+    fields = {"descr": np.dtype(np.float32).str, "fortran_order": False, "shape": (count, width)}
+    np.lib.format.write_array_header_1_0(header := io.BytesIO(), fields)
+    return header.getvalue()
+
+
+def _entry(name: str, parse: Parse, tall: float, wide: float) -> dict[str, Any]:
+    def in_original_pixels(node: Node) -> Node:
+        x, y = (node.x + 0.5) * wide - 0.5, (node.y + 0.5) * tall - 0.5
+        children = tuple(map(in_original_pixels, node.children))
+        return Node(node.layer, node.type, float(f"{x:.10g}"), float(f"{y:.10g}"), children)
+
+    trees = [asdict(replace(tree, root=in_original_pixels(tree.root))) for tree in parse.trees]
+    return {"name": name, "n_primitives": len(parse.points), "trees": trees}

@@ -1,0 +1,42 @@
+"""``mlgen sample``"""
+
+import torch
+from matplotlib.figure import Figure
+from omegaconf import DictConfig
+from torch import Tensor
+from torch.nn.functional import pad
+
+from mlgen.cli.build import load_checkpoint
+from mlgen.cli.runs.output import check_folder, claim, folder_for
+from mlgen.cli.runs.requeue import began_in
+from mlgen.cli.schema import SampleConfig
+from mlgen.cli.settings import read_settings, to_config, to_object
+from mlgen.compositions.library import CompositionLibrary
+from mlgen.core.devices import resolve_device
+from mlgen.core.files import write_array
+from mlgen.reporting.compositions import samples_figure
+from mlgen.reporting.figures import image_grid, save_picture
+
+RESULTS = ("samples.npy", "samples.png")
+MAX_PICTURED = 256
+
+
+def run(hydra_config: DictConfig) -> None:
+    settings = read_settings(hydra_config)
+    config, record = to_object(settings, SampleConfig), to_config(settings, SampleConfig)
+    folder = folder_for(record)
+    protected = () if began_in(folder, record) else RESULTS  # a requeued job draws them again
+    check_folder(folder, protected)
+    model = load_checkpoint(config.checkpoint).to(resolve_device(config.device))
+    picture: Tensor | Figure
+    if isinstance(model, CompositionLibrary):
+        tables = [rows.cpu() for rows in model.sample(config.n, config.seed)]
+        array = torch.cat([pad(rows, (1, 0), value=index) for index, rows in enumerate(tables)])
+        picture = samples_figure(model, tables[:MAX_PICTURED])
+    else:
+        samples = model.sample(config.n, config.seed).cpu()
+        array, picture = samples.squeeze(1), image_grid(samples[:MAX_PICTURED], columns=6)
+    with claim(folder, protected, record, RESULTS):
+        write_array(folder / "samples.npy", array.float().numpy())
+        save_picture(picture, folder / "samples.png")
+    print(f"Results: {folder / 'samples.png'} and samples.npy")

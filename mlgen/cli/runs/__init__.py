@@ -1,0 +1,1 @@
+"""What commands write to their folders, and how a stopped one is continued."""

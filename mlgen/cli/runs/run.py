@@ -1,0 +1,124 @@
+"""What the commands that learn have in common: a folder, resuming, and publishing results."""
+
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from mlgen.cli.runs.attempt import LENGTH_KEYS, resumed_settings, same_settings
+from mlgen.cli.runs.output import check_folder, claim, folder_for
+from mlgen.cli.runs.requeue import is_requeued
+from mlgen.cli.runs.state import STATE, RunState
+from mlgen.cli.settings import folder_is_named, read_settings, to_config, typed_keys
+from mlgen.core.errors import InputError
+from mlgen.experiments.study import Findings
+from mlgen.reporting.board import EVENT_FILES, Board
+from mlgen.reporting.figures import save_picture
+from mlgen.reporting.tables import write_json
+
+METRICS = "metrics.json"  # written last, so it marks a finished run
+
+
+class Run:
+    """Making one reads the settings and finds the folder. Nothing is written before ``open``."""
+
+    def __init__(
+        self, command: str, config: DictConfig, schema: type, results: Sequence[str]
+    ) -> None:
+        self.command, self.schema = command, schema
+        self.settings = read_settings(config)
+        self.source: Path | None = None
+        self.earlier: RunState | None = None
+        if self.settings["resume"] is not None:
+            self._resume(Path(self.settings["resume"]))
+        self.folder = folder_for(to_config(self.settings, schema))
+        if (
+            self.source is not None
+            and not (self.source / METRICS).exists()
+            and not folder_is_named()
+        ):
+            self.folder = self.source
+        self._continue_own()
+        self.in_place = self.source is not None and self.folder.samefile(self.source)
+        study = self.settings["study.name"]
+        figures = [f"{study}.png"] if study else []
+        self.results = [STATE, *results, *figures, METRICS]
+        self.protected = [METRICS] if self.in_place else self.results
+        self.already_finished = (
+            self.in_place and (self.folder / METRICS).exists() and self._as_long()
+        )
+        if self.already_finished:
+            print(f"The run in {self.folder} has already finished.")
+        else:
+            check_folder(self.folder, self.protected)
+
+    def state(self, fingerprints: dict[str, str]) -> RunState:
+        """What to start from, once the input is known to be what an earlier attempt had."""
+        if self.earlier is None:
+            return RunState(self.command, self.settings, fingerprints)
+        for key, digest in fingerprints.items():
+            if digest != self.earlier.fingerprints[key]:
+                raise InputError(
+                    f"the {key} images differ from those that the run to resume began with; "
+                    "restore them, or start a new run"
+                )
+        return RunState(self.command, self.settings, fingerprints, self.earlier.history)
+
+    @contextmanager
+    def open(self, step: int) -> Iterator[Board]:
+        config = to_config(self.settings, self.schema)
+        with claim(self.folder, self.protected, config, [*self.results, EVENT_FILES]):
+            for events in (
+                self.source.glob(EVENT_FILES) if self.source and not self.in_place else ()
+            ):
+                shutil.copy(events, self.folder)
+            self._print_where()
+            with closing(Board(self.folder, step)) as board:
+                board.text("config", OmegaConf.to_yaml(config))
+                yield board
+
+    def publish(self, findings: Findings, metrics: dict[str, Any], board: Board) -> None:
+        if findings.figure is not None:
+            save_picture(findings.figure, self.folder / f"{self.settings['study.name']}.png")
+            board.picture(f"final/{self.settings['study.name']}", findings.figure)
+        if findings.summary:
+            board.text("findings", findings.summary)
+            print(findings.summary)
+        metrics = findings.metrics | metrics
+        numbers = {f"final/{key}": value for key, value in metrics.items() if type(value) is float}
+        board.hyperparameters(self.settings, numbers)
+        board.flush()
+        write_json(self.folder / METRICS, metrics)
+
+    def _resume(self, source: Path) -> None:
+        self.source = source = source.parent if source.is_file() else source
+        self.earlier = earlier = RunState.load(source)
+        if earlier.command != self.command:
+            raise InputError(f"resume={source}: continue that run with mlgen {earlier.command}")
+        self.settings = resumed_settings(earlier.settings, self.settings, typed_keys())
+
+    def _continue_own(self) -> None:
+        """The same command again, as from a job that was requeued."""
+        if not (self.folder / STATE).is_file() or self.folder == self.source:
+            return
+        if is_requeued() or not (self.folder / METRICS).exists():
+            with suppress(InputError):  # then it is refused as any other earlier result
+                own = RunState.load(self.folder)
+                if same_settings(own.settings, self.settings):
+                    self.source, self.earlier = self.folder, own
+
+    def _as_long(self) -> bool:
+        earlier = self.earlier.settings if self.earlier else {}
+        return all(self.settings.get(key) == earlier.get(key) for key in LENGTH_KEYS)
+
+    def _print_where(self) -> None:
+        # The command must work in a shell where mlgen's environment is not active.
+        beside_python = Path(sys.executable).with_name("tensorboard")
+        program = str(beside_python) if beside_python.exists() else "tensorboard"
+        print(f"Results: {self.folder}")
+        print(f"TensorBoard: {shlex.join([program, '--logdir', str(self.folder)])}", flush=True)

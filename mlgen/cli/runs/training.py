@@ -1,0 +1,93 @@
+"""A training run: EM's records go to the terminal, TensorBoard and the run's folder."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from mlgen.cli.runs.state import RunState, run_saving
+from mlgen.core.images.patches import Patches
+from mlgen.experiments.study import Fitted
+from mlgen.reporting.board import Board
+from mlgen.reporting.figures import image_grid
+from mlgen.reporting.progress import with_progress_bar
+from mlgen.templates.fitting.em import EM, Iteration
+from mlgen.templates.fitting.report import FitReport
+from mlgen.templates.models.principal import PrincipalTemplates
+from mlgen.templates.models.template_model import TemplateModel
+
+
+class MixtureTraining:
+    """``run`` does the work and returns the metrics."""
+
+    def __init__(self, em: EM, state: RunState, save_seconds: float) -> None:
+        self.em, self.step, self.state, self.save_seconds = em, em.step, state, save_seconds
+
+    def run(self, folder: Path, board: Board) -> dict[str, Any]:
+        em = self.em
+
+        def save() -> None:
+            board.flush()  # so that a resumed run's curves have no gap
+            self._save(em.snapshot(), folder)
+
+        run_saving(self._recorded(board), save, self.save_seconds)
+        report = em.finish()
+        self._save(em.model, folder)
+        board.record_fit(em)
+        board.text("report", str(report))
+        print(report)
+        return self._metrics(report)
+
+    def _recorded(self, board: Board) -> Iterator[Iteration]:
+        for iteration in with_progress_bar(self.em):
+            board.record(iteration, self.em)
+            yield iteration
+
+    def _save(self, model: TemplateModel, folder: Path) -> None:
+        self.state.save(model, [result.as_dict() for result in self.em.history], folder)
+
+    def _metrics(self, report: FitReport) -> dict[str, Any]:
+        parameters = self.em.model.get_parameters().as_dict()
+        del parameters["templates"]
+        return {
+            "log_ratio": report.log_ratio,
+            "converged": report.converged,
+            "iterations": self.em.step,
+            "n_patches": report.n_patches,
+            "n_flat": report.n_flat,
+            "eta": report.eta,
+            "device": str(self.em.layout.device),
+            "processes": self.em.ranks.count,
+            **asdict(report.diagnosis),
+            **{name: value.tolist() for name, value in parameters.items()},
+            "restart": report.restart,
+            "restart_log_ratios": report.restart_log_ratios,
+            "history": [
+                {
+                    "restart": r.restart,
+                    "stage": r.stage,
+                    "round": r.round,
+                    "log_ratios": r.log_ratios,
+                }
+                for r in report.history
+            ],
+        }
+
+
+class PrincipalTraining:
+    """The fit has a closed form, so it is done at once and there is nothing to resume."""
+
+    step = 0
+
+    def __init__(self, run: Fitted, patches: Patches, state: RunState) -> None:
+        assert isinstance(run.model, PrincipalTemplates)
+        self.model, self.patches, self.state, self.options = run.model, patches, state, run.options
+        self.model.fit_(patches, run.background, run.options.seed, run.options.device)
+
+    def run(self, folder: Path, board: Board) -> dict[str, Any]:
+        self.state.save(self.model, [], folder)
+        board.picture("final/templates", image_grid(self.model.templates))
+        matches = self.model.match(self.patches, self.options.chunk_size, self.options.memory)
+        log_ratio = float(matches.log_ratio.mean())
+        print(f"Mean log ratio {log_ratio:.2f} on {len(self.patches)} patches.")
+        return {"log_ratio": log_ratio, "n_patches": len(self.patches)}

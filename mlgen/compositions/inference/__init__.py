@@ -1,0 +1,1 @@
+"""Finding compositions in images, bottom-up and then top-down."""

@@ -1,0 +1,1 @@
+"""Learning a library, layer after layer."""

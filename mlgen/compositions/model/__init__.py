@@ -1,0 +1,1 @@
+"""Layers of compositions, and what follows from them without an image."""

@@ -1,0 +1,1 @@
+"""The bottom of a hierarchy: typed points."""

@@ -1,0 +1,263 @@
+"""The bottom of a hierarchy: typed points from images, or the user's own."""
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlgen.compositions.primitives import edges
+from mlgen.compositions.primitives.draws import Draws
+from mlgen.compositions.primitives.elements import MAX_POINTS, Elements, chunk_numbers
+from mlgen.compositions.primitives.thinning import SPACING, thin
+from mlgen.core.devices import upload
+from mlgen.core.errors import InputError
+from mlgen.core.images.forms import Reader
+from mlgen.core.images.outliers import mended, mostly_known
+from mlgen.core.images.patches import Patches, as_patches, format_size, normalize_range, resize
+from mlgen.core.images.storage import as_tensor
+
+MAX_FILTERED_PIXELS = 2**22
+MAX_TYPES = 256
+MIN_SPACING = 1.0
+EXTENT_IN_SPACINGS = 5.0  # the root mean square distance of an image's edges from their centroid
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some images' primitives, with the copies of one image in consecutive rows."""
+
+    indices: list[int]  # of the images
+    points: Elements
+    origins: Tensor  # (n, 2) float64; added to a position, it gives the input's coordinates
+
+
+class Primitives(ABC):
+    """A source of typed points."""
+
+    name: ClassVar[str]
+    n_types: int
+
+    @abstractmethod
+    def read(self, data: Any) -> Patches:
+        """Check the input, and stack it by shape."""
+
+    @abstractmethod
+    def batches(
+        self, data: Patches, copies: int, seed: int, device: torch.device
+    ) -> Iterator[Batch]:
+        """An image's points do not depend on the other images."""
+
+    def fitted(self, data: Patches) -> Self:
+        """With the settings that were left out measured from the data."""
+        return self
+
+    def get_settings(self) -> dict[str, Any]:
+        """The kind, and those of its fields that are plain numbers."""
+        numbers = {key: v for key, v in vars(self).items() if isinstance(v, int | float)}
+        return {"name": type(self).__qualname__, **numbers}
+
+    def with_settings(self, settings: dict[str, Any]) -> Self:
+        fields = dict(settings)
+        if (name := fields.pop("name")) != type(self).__qualname__:
+            raise InputError(f"the saved library's primitives are {name}; give this one the same")
+        vars(changed := copy.copy(self)).update(fields)
+        return changed
+
+
+@dataclass(frozen=True)
+class Edgels(Primitives):
+    """Edge pixels, thinned at random.
+
+    Args:
+        spacing: the least distance between edgels of like direction, in the input's pixels. The
+            filters scale with it. Left out, it follows from the size of what the images show.
+        threshold: the weakest edge, as a share of the image's strongest.
+        n_types: how many directions are told apart.
+    """
+
+    spacing: float | None = None
+    threshold: float = 0.25
+    n_types: int = 8
+    period: ClassVar[float]
+
+    def __post_init__(self) -> None:
+        if self.spacing is not None and not MIN_SPACING <= self.spacing < math.inf:
+            raise InputError(f"primitives.spacing={self.spacing}: give {MIN_SPACING:g} or more")
+        if not 0 < self.threshold < 1:
+            raise InputError(f"primitives.threshold={self.threshold}: give a share, within (0, 1)")
+        if not 2 <= self.n_types <= 32:
+            raise InputError(f"primitives.n_types={self.n_types}: give 2 to 32 directions")
+
+    @abstractmethod
+    def filter(self, images: Tensor) -> tuple[Tensor, Tensor]: ...
+
+    def angles(self, device: torch.device) -> Tensor:
+        """(T,) each type's normal, in radians clockwise from the x axis."""
+        return torch.arange(self.n_types, device=device) * (self.period / self.n_types)
+
+    def read(self, data: Any) -> Patches:
+        images = read_images(data)
+        for group in images.groups:
+            if self.spacing and math.prod(self._working(group.size)) > MAX_FILTERED_PIXELS:
+                raise InputError(
+                    f"{images.describe(group.indices[0])} is {format_size(group.size)}, which at "
+                    f"a spacing of {self.spacing:.3g} takes over {MAX_FILTERED_PIXELS:,} pixels "
+                    "to filter; crop it, or shrink it with data.size"
+                )
+        return images
+
+    def fitted(self, data: Patches) -> Self:
+        if self.spacing is not None:
+            return self
+        some = data.take(np.arange(0, len(data), 1 + len(data) // 200))
+        extents = [_extent(image.cpu()) for image in some.unstacked()]
+        known = sorted(extent for extent in extents if extent > 0) or [0.0]
+        spacing = max(MIN_SPACING, round(known[len(known) // 2] / EXTENT_IN_SPACINGS, 2))
+        return replace(self, spacing=spacing)
+
+    def batches(
+        self, data: Patches, copies: int, seed: int, device: torch.device
+    ) -> Iterator[Batch]:
+        ranks = Draws(device, seed, "thinning").permutations(copies, 4 * MAX_POINTS)
+        for group in data.groups:
+            size = self._working(group.size)
+            step = max(1, chunk_numbers(device) // max(math.prod(size), math.prod(group.size)))
+            ratio = torch.tensor([group.size[1] / size[1], group.size[0] / size[0]], device=device)
+            for start in range(0, len(group), step):
+                pixels = group.pixels[start : start + step]
+                images, known = _working_images(pixels, size, device)
+                strength, angle = self.filter(images)
+                strength = self._strong(edges.ridges(strength, angle) * known)
+                phase = angle * (2 * math.pi / self.period)
+                rows, xy, phases = thin(strength, phase, ranks)
+                evidence = self._evidence(phases)
+                n = len(pixels)
+                points = Elements.of_points(rows, n * copies, (xy + 0.5) * ratio - 0.5, evidence)
+                origins = torch.zeros(n, 2, dtype=torch.float64, device=device)
+                yield Batch(group.indices[start : start + step].tolist(), points, origins)
+
+    def _working(self, size: Sequence[int]) -> tuple[int, int]:
+        """Images are filtered at the size where the spacing is a fixed number of pixels."""
+        assert self.spacing is not None
+        height, width = (max(1, round(side * SPACING / self.spacing)) for side in size)
+        return height, width
+
+    def _strong(self, strength: Tensor) -> Tensor:
+        # The floor keeps rounding errors on a flat or evenly shaded image from counting.
+        least = (self.threshold * strength.amax((1, 2), keepdim=True)).clamp(min=1e-3)
+        return strength * (strength > least)
+
+    def _evidence(self, phases: Tensor) -> Tensor:
+        """An edgel also counts a little for the directions beside its own."""
+        turns = phases[:, None] - self.angles(phases.device) * (2 * math.pi / self.period)
+        return self.n_types * (self.n_types / 2 * turns.cos()).softmax(1)
+
+
+@dataclass(frozen=True)
+class GradientEdgels(Edgels):
+    """Type ``t`` of 8 gets lighter in the direction ``45 t`` degrees clockwise from the x axis."""
+
+    name: ClassVar[str] = "gradient"
+    period: ClassVar[float] = 2 * math.pi
+
+    def filter(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        return edges.gradient(images)
+
+
+@dataclass(frozen=True)
+class GaborEdges(Edgels):
+    """Edges and lines of either contrast. Type ``t`` of 8 leans ``22.5 t`` degrees clockwise."""
+
+    name: ClassVar[str] = "gabor"
+    period: ClassVar[float] = math.pi
+
+    def filter(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        return edges.gabor(images)
+
+
+@dataclass(frozen=True)
+class OwnPoints(Primitives):
+    """An image is an (n, 3) array with rows of ``x, y, type``. Types count from 0.
+
+    Args:
+        n_types: left out, one more than the largest type in the training data.
+    """
+
+    n_types: int = 0
+    name: ClassVar[str] = "points"
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.n_types <= MAX_TYPES:
+            raise InputError(f"primitives.n_types={self.n_types}: give at most {MAX_TYPES}")
+
+    def read(self, data: Any) -> Patches:
+        if isinstance(data, list | tuple):
+            tables = (as_tensor(rows) for rows in data)
+            data = [rows if rows.numel() else rows.reshape(0, 3) for rows in tables]
+        lists = as_patches(data)
+        limit = self.n_types or MAX_TYPES
+        for group in lists.groups:
+            name = lists.describe(group.indices[0])
+            if group.pixels.shape[1] != 1 or group.size[1] != 3:
+                raise InputError(f"{name} is no list of points; give (n, 3) rows of x, y, type")
+            if group.size[0] > MAX_POINTS:
+                raise InputError(f"{name} has over {MAX_POINTS:,} points; thin or split it")
+            types = group.pixels[:][:, 0, :, 2].double()
+            wrong = ((types != types.round()) | (types < 0) | (types >= limit)).any(1)
+            if wrong.any():
+                name = lists.describe(group.indices[int(wrong.int().argmax())])
+                raise InputError(f"{name} has an unknown type; use whole numbers 0 to {limit - 1}")
+        lists.check_finite()
+        return lists
+
+    def fitted(self, data: Patches) -> Self:
+        largest = [int(lists[..., 2].max()) for lists in data.batches() if lists.numel()]
+        return replace(self, n_types=self.n_types or 1 + max(largest, default=0))
+
+    def batches(
+        self, data: Patches, copies: int, seed: int, device: torch.device
+    ) -> Iterator[Batch]:
+        one_hot = self.n_types * torch.eye(self.n_types, device=device)
+        for group in data.groups:
+            count = group.size[0]
+            step = max(1, chunk_numbers(device) // (copies * max(1, count) * self.n_types))
+            for start in range(0, len(group), step):
+                lists = group.pixels[start : start + step][:, 0].to(device, torch.float64)
+                # Far from zero, float32 would round neighbours together.
+                origins = lists[..., :2].mean(1).nan_to_num()
+                xy = (lists[..., :2] - origins[:, None]).float().repeat_interleave(copies, 0)
+                types = lists[..., 2].long().repeat_interleave(copies, 0).flatten()
+                rows = torch.arange(len(xy), device=device).repeat_interleave(count)
+                points = Elements.of_points(rows, len(xy), xy.flatten(0, 1), one_hot[types])
+                yield Batch(group.indices[start : start + step].tolist(), points, origins)
+
+
+def read_images(data: Any) -> Patches:
+    images = as_patches(data, Reader())
+    images.check_grey()
+    return images
+
+
+def _working_images(
+    pixels: Tensor, size: tuple[int, int], device: torch.device
+) -> tuple[Tensor, Tensor | bool]:
+    """(n, 1, h, w) images to filter, and (n, h, w) where they show more than filled-in pixels."""
+    pixels, holes = mended(pixels)
+    images = resize(normalize_range(upload(pixels, device), torch.float32)[0], size)
+    return images, holes is None or mostly_known(holes.to(device), size)[:, 0]
+
+
+def _extent(image: Tensor) -> float:
+    """The root mean square distance of a (1, H, W) image's strong gradients from their centroid."""
+    shrink = max(1, max(image.shape) / 256)
+    height, width = (max(1, round(side / shrink)) for side in image.shape[1:])
+    pixels, known = _working_images(image[None], (height, width), image.device)
+    strength = (edges.gradient(pixels)[0] * known)[0]
+    strong = (strength > max(1e-3, 0.25 * float(strength.max()))).nonzero().float()
+    return shrink * math.sqrt(strong.var(0, correction=0).sum()) if len(strong) else 0.0

@@ -1,0 +1,1 @@
+"""What every other part may use: errors, devices, seeds, ranks, files and the memory budget."""

@@ -1,0 +1,1 @@
+"""Pixels: the forms that users hold them in, sets of patches, and resizing and drawing them."""

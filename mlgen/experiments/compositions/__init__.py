@@ -1,1 +1,0 @@
-"""A run of the composition learner, and the studies of Macak and Drbohlav."""

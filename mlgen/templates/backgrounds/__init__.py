@@ -1,0 +1,1 @@
+"""What patches look like when nothing of interest is in them."""

@@ -1,0 +1,1 @@
+"""EM: its training set, start, schedule and report."""

@@ -1,0 +1,69 @@
+"""The settings of a fit."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from mlgen.core.errors import InputError
+from mlgen.core.memory import Memory
+from mlgen.templates.fitting.schedules import SCHEDULES
+from mlgen.templates.kernels.choice import KERNELS
+
+
+@dataclass(frozen=True)
+class FitOptions:
+    """How to run EM.
+
+    Args:
+        seed: fixes the start and the background patches.
+        max_iter: the most iterations in each stage.
+        tol: a stage ends when the mean log ratio rises by less; 0 runs every iteration.
+        n_init: how many starts to try; the most likely result is kept.
+        schedule: ``"distinct"``; ``"exact"`` to follow the background's deviation; ``"paper"`` for
+            Algorithm 1 as published; ``"fixed"`` to leave the templates as they start;
+            ``"iid"`` for the first stage alone; ``"features"`` for the feature likelihood.
+            Left out, the model's own.
+        device: where to compute; ``"auto"`` takes CUDA if there is one.
+        chunk_size: the most patches to work on at once.
+        start: (M, C, h, w) templates to start from, instead of the schedule's.
+        shrinkage: of the background's second moment towards white, under ``"exact"``.
+        memory: the budget for chunks of patches.
+        kernel: ``"fused"`` or ``"torch"``; ``"auto"`` takes the fused one for float32 on a CPU.
+        batch_size: learn from so many random patches in each iteration, in place of all.
+            Every stage then runs ``max_iter`` iterations.
+        distributed: share the work with the other processes of ``torch.distributed``, all of
+            which must make the same call with the same patches.
+    """
+
+    seed: int = 0
+    max_iter: int = 100
+    tol: float = 1e-3
+    n_init: int = 1
+    schedule: str | None = None
+    device: str | torch.device = "auto"
+    chunk_size: int | None = None
+    start: Tensor | None = None
+    shrinkage: float | None = None
+    memory: Memory = field(default_factory=Memory)
+    kernel: str = "auto"
+    batch_size: int | None = None
+    distributed: bool = False
+
+    def __post_init__(self) -> None:
+        for key, value, least in (
+            ("seed", self.seed, 0),
+            ("fit.max_iter", self.max_iter, 1),
+            ("fit.tol", self.tol, 0),
+            ("fit.n_init", self.n_init, 1),
+        ):
+            if not value >= least:
+                raise InputError(f"{key}={value}: give {least} or more")
+        if self.shrinkage is not None and not 0.01 <= self.shrinkage <= 1:
+            raise InputError(f"fit.shrinkage={self.shrinkage}: give from 0.01 to 1")
+        if self.schedule is not None and self.schedule not in SCHEDULES:
+            raise InputError(f"fit.schedule={self.schedule}: choose from {', '.join(SCHEDULES)}")
+        if self.kernel not in KERNELS:
+            raise InputError(f"fit.kernel={self.kernel}: choose from {', '.join(KERNELS)}")
+        if self.batch_size is not None and self.batch_size < 1:
+            raise InputError(f"fit.batch_size={self.batch_size}: give 1 or more, or leave it out")

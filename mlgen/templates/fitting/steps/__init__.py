@@ -1,0 +1,1 @@
+"""What one iteration of EM does."""

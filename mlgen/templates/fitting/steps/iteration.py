@@ -1,0 +1,125 @@
+"""One iteration: this process's share of the E step, the sum over processes, and the M step."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from mlgen.core.errors import InputError
+from mlgen.core.ranks import Ranks
+from mlgen.templates.fitting.history import StageResult
+from mlgen.templates.fitting.options import FitOptions
+from mlgen.templates.fitting.schedules import Stage
+from mlgen.templates.fitting.steps.exact_sigma import SecondMoment, exact_step
+from mlgen.templates.fitting.steps.m_step import m_step
+from mlgen.templates.fitting.steps.mini_batches import blend, draw_batch, step_size
+from mlgen.templates.kernels.choice import choose_kernel
+from mlgen.templates.scoring.chunks import Layout
+from mlgen.templates.scoring.parameters import Parameters, Update
+from mlgen.templates.scoring.statistics import Statistics
+from mlgen.templates.scoring.terms import Coefficients
+
+
+class Updates:
+    """``moment`` is the background's, for the stages that are exact."""
+
+    def __init__(
+        self, layout: Layout, options: FitOptions, ranks: Ranks, moment: SecondMoment | None
+    ) -> None:
+        self.layout, self.seed, self.ranks, self.moment = layout, options.seed, ranks, moment
+        self.batch_size = min(options.batch_size or len(layout.patches), len(layout.patches))
+        self.in_batches = self.batch_size < len(layout.patches)
+        self._check()
+        self.kind = choose_kernel(options.kernel, layout)
+        self.kernel = self.kind(layout.of(layout.patches.shard(ranks.rank, ranks.count)))
+        self._current: tuple[Stage, Update] | None = None
+
+    def step(
+        self, parameters: Parameters, stage: Stage, so_far: StageResult
+    ) -> tuple[float, Parameters, Parameters]:
+        """The mean log ratio before it, and the new parameters on the device and on the CPU."""
+        if self.in_batches:
+            update = self.kernel.driving(partial(self._from_batch, stage, so_far), repeats=False)
+        else:
+            if self._current is None or self._current[0] is not stage:
+                from_all = partial(self._from, self.kernel.layout, stage)
+                self._current = stage, self.kernel.driving(from_all, self.ranks.count == 1)
+            update = self._current[1]
+        total, parameters = update(parameters)
+        named = parameters.as_dict()
+        packed = self.ranks.as_at_leader(_packed([total, *named.values()]))
+
+        def unpacked(numbers: Tensor) -> Parameters:
+            return Parameters(**dict(zip(named, _unpacked(numbers, named.values()), strict=True)))
+
+        on_host = packed.cpu()  # the only wait for the device in an iteration
+        return float(on_host[0]) / self.batch_size, unpacked(packed[1:]), unpacked(on_host[1:])
+
+    def log_ratio(self, parameters: Parameters, stage: Stage) -> float:
+        """The mean over all patches."""
+        total = self._statistics(self.kernel.layout, stage, parameters, pull=False).log_ratio
+        return float(total) / len(self.layout.patches)
+
+    def _statistics(
+        self, part: Layout, stage: Stage, parameters: Parameters, pull: bool
+    ) -> Statistics:
+        coefficients = Coefficients.of(parameters, part, stage.features_only)
+        statistics = self.kernel.statistics(coefficients, part, pull)
+        if self.ranks.count == 1:
+            return statistics
+        own = vars(statistics).values()
+        return Statistics(*_unpacked(self.ranks.summed(_packed(own)), own))
+
+    def _from(self, part: Layout, stage: Stage, old: Parameters) -> tuple[Tensor, Parameters]:
+        moves = "templates" not in stage.held
+        statistics = self._statistics(part, stage, old, moves)
+        new = m_step(old, statistics, part, moves and not stage.exact)
+        if stage.exact:
+            assert self.moment is not None
+            new = replace(new, **exact_step(old, statistics, part, self.moment))
+        return statistics.log_ratio, _holding(stage, old, new)
+
+    def _from_batch(
+        self, stage: Stage, so_far: StageResult, old: Parameters
+    ) -> tuple[Tensor, Parameters]:
+        batch = draw_batch(self.layout.patches, self.batch_size, self.seed, so_far)
+        part = self.layout.of(batch.shard(self.ranks.rank, self.ranks.count))
+        # The batch's own weights say how much it knows of each template, even if they are held.
+        free = replace(stage, held=tuple(name for name in stage.held if name == "templates"))
+        total, of_batch = self._from(part, free, old)
+        step = step_size(len(so_far.log_ratios))
+        new = _holding(stage, old, blend(old, of_batch, step, not part.one_sided))
+        if stage.exact:
+            assert self.moment is not None
+            new = replace(new, sigmas=self.moment.sigmas(new.templates))
+        return total, new
+
+    def _check(self) -> None:
+        count, layout = self.batch_size, self.layout
+        if self.in_batches and count < layout.n_templates:
+            raise InputError(
+                f"fit.batch_size={count} is less than model.n_templates={layout.n_templates}; "
+                "give some tens of patches for each template"
+            )
+        if count < self.ranks.count:
+            raise InputError(
+                f"{self.ranks.count} processes cannot share {count} patches; use fewer"
+            )
+        if not self.ranks.agree([(len(group), group.size) for group in layout.patches.groups]):
+            raise InputError("the processes have different patches; give all of them to each")
+
+
+def _holding(stage: Stage, old: Parameters, new: Parameters) -> Parameters:
+    return replace(new, **{name: getattr(old, name) for name in stage.held})
+
+
+def _packed(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten().double() for tensor in tensors])
+
+
+def _unpacked(numbers: Tensor, like: Iterable[Tensor]) -> list[Tensor]:
+    like = list(like)
+    parts = zip(numbers.split([tensor.numel() for tensor in like]), like, strict=True)
+    return [part.view(tensor.shape).to(tensor.dtype, copy=True) for part, tensor in parts]

@@ -1,0 +1,1 @@
+"""From pixels to the feature maps that templates are correlated with."""

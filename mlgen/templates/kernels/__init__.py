@@ -1,0 +1,1 @@
+"""The passes over patches that fitting repeats, in plain torch and fused."""

@@ -1,0 +1,58 @@
+"""Sampling by projection (section 4.6): a background patch is moved to the drawn correlations."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlgen.core.errors import InputError
+from mlgen.templates.backgrounds.interface import Background
+from mlgen.templates.front_ends.extractor import Shape
+from mlgen.templates.sphere import IMAGE, standardize
+
+MAX_SAMPLE_NUMBERS = 2**26
+
+
+def seeded(seed: int, stream: int = 0) -> torch.Generator:
+    """One of the independent random streams that a seed gives, on the CPU."""
+    if seed < 0:
+        raise InputError(f"seed={seed}: give 0 or more")
+    state = np.random.SeedSequence([seed, stream]).generate_state(1)[0]
+    return torch.Generator().manual_seed(int(state))
+
+
+def draw_backgrounds(
+    background: Background, n: int, shape: Shape, generator: torch.Generator
+) -> Tensor:
+    """(n, C, H, W) float64 patches. A background that has fewer repeats them."""
+    if not 1 <= n <= MAX_SAMPLE_NUMBERS // math.prod(shape):
+        raise InputError(f"n={n}: give from 1 to {MAX_SAMPLE_NUMBERS // math.prod(shape):,}")
+    patches = background.sample(n, shape, generator).patches
+    return patches[torch.arange(n) % len(patches)].double()
+
+
+def draw_correlations(rates: Tensor, generator: torch.Generator) -> Tensor:
+    """One draw from each rate's feature density, by inverting its distribution function."""
+    rates = rates.double()
+    uniform = torch.rand(rates.shape, generator=generator, dtype=torch.float64)
+    return (1 + torch.log1p(uniform * torch.expm1(-2 * rates)) / rates).clamp(-1, 1)
+
+
+def project(patches: Tensor, templates: Tensor, correlations: Tensor) -> Tensor:
+    """The nearest patches with these correlations, and with their old mean and norm.
+
+    Args:
+        patches: (n, C, h, w).
+        templates: (n, K, C, h, w), or (1, K, C, h, w) for all.
+        correlations: (n, K).
+    """
+    basis = standardize(templates).flatten(2)
+    dual = torch.linalg.solve(basis @ basis.mT, basis)
+    units = standardize(patches).flatten(1)[:, None]
+    along = correlations[:, None] @ dual
+    across = standardize((units - units @ basis.mT @ dual).view_as(patches))
+    room = (1 - along.square().sum(2)).clamp(min=0).sqrt()
+    moved = along.view_as(patches) + room[:, :, None, None] * across
+    mean = patches.mean(IMAGE, keepdim=True)
+    return mean + moved * (patches - mean).square().sum(IMAGE, keepdim=True).sqrt()

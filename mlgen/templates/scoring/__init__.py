@@ -1,0 +1,1 @@
+"""From feature maps to correlations, from those to log ratios, and the reducers over poses."""

@@ -1,0 +1,76 @@
+"""Normalized correlation of templates with every window of an image."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn.functional import conv2d, pad
+
+from mlgen.core.images.patches import Size
+from mlgen.templates.sphere import standardize
+
+# Of an image whose range is 1. Above this norm, a float32 transform's error is under 0.001.
+FLAT_NORM = 1e-3
+FFT_MULTIPLE = 32  # transforms of such lengths are fast, and few spectra need to be kept
+# Convolution wins for templates of up to about this many numbers.
+MOST_CONVOLVED = 150
+CPU_GROUP_BYTES = 2**21  # stays in the cache
+
+
+class Correlator:
+    """For (M, C, h, w) templates. ``fft`` overrides the choice of method."""
+
+    def __init__(self, templates: Tensor, fft: bool | None = None) -> None:
+        self.templates = standardize(templates.double()).float()
+        self.size: Size = (templates.shape[2], templates.shape[3])
+        self.fft = templates[0].numel() > MOST_CONVOLVED if fft is None else fft
+        self.spectra: dict[tuple[int, ...], Tensor] = {}
+        self.result = self.templates.new_empty(0)  # reused, as fresh pages cost as much as the work
+
+    def __call__(self, maps: Tensor) -> tuple[Tensor, Tensor]:
+        """From (C, H, W): (M, Y, X) correlations, and (Y, X) whether a window is not flat.
+
+        The next call overwrites the correlations.
+        """
+        maps = maps - maps.mean()
+        energy = self._energy(maps)
+        textured = energy > FLAT_NORM**2
+        factors = energy.clamp(min=FLAT_NORM**2).rsqrt().float() * textured
+        shape = (len(self.templates), *factors.shape)
+        if len(self.result) < math.prod(shape):
+            self.result = maps.new_empty(math.prod(shape))
+        result, start = self.result[: math.prod(shape)].view(shape), 0
+        for products in self._by_fft(maps) if self.fft else conv2d(maps[None], self.templates):
+            rows = result[start : (start := start + len(products))]
+            torch.mul(products[:, : shape[1], : shape[2]], factors, out=rows)
+        return result, textured
+
+    def _energy(self, maps: Tensor) -> Tensor:
+        """In float32, the difference of these two sums would cancel."""
+        exact, (height, width) = maps.double(), self.size
+        moments = pad(torch.stack([exact.sum(0), exact.square().sum(0)]), (1, 0, 1, 0))
+        rows = moments.cumsum(2)
+        columns = (rows[..., width:] - rows[..., :-width]).cumsum(1)
+        sums, squares = columns[:, height:] - columns[:, :-height]
+        return squares - sums.square() / self.templates[0].numel()
+
+    def _by_fft(self, maps: Tensor) -> Iterator[Tensor]:
+        shape = tuple(FFT_MULTIPLE * math.ceil(side / FFT_MULTIPLE) for side in maps.shape[1:])
+        if shape not in self.spectra:
+            if sum(kept.numel() for kept in self.spectra.values()) > 2**24:
+                self.spectra.clear()
+            # Most rows are padding, so the rows are transformed first.
+            rows = torch.fft.rfft(self.templates.transpose(0, 1), shape[1])
+            self.spectra[shape] = torch.fft.fft(rows, shape[0], -2).conj_physical_().contiguous()
+        image = torch.fft.rfft2(maps, shape)
+        for spectra in self.spectra[shape].split(group_size(image[0]), 1):
+            product = spectra[0] * image[0]
+            for of_templates, of_image in zip(spectra[1:], image[1:], strict=True):
+                product.addcmul_(of_templates, of_image)
+            yield torch.fft.irfft2(product, shape)
+
+
+def group_size(plane: Tensor) -> int:
+    """How many templates to work on at once, each taking a plane like this one."""
+    return max(1, CPU_GROUP_BYTES // plane.nbytes) if plane.is_cpu else 2**30

@@ -1,0 +1,121 @@
+"""Correlations of warped templates with patches, over the pixels that they share."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from mlgen.core.images.patches import Size
+from mlgen.templates.scoring.chunks import Chunk, Layout
+from mlgen.templates.sphere import inverse_norm
+
+# A unit-norm template with less energy than this in an overlap is flat there.
+FLAT_TEMPLATE_ENERGY = 1e-10
+
+
+@dataclass(frozen=True)
+class PosedTemplates:
+    """Warped templates, with their moments over each of the J possible overlaps."""
+
+    canvases: Tensor  # (V, M, C, *canvas)
+    means: Tensor  # (V, M, J)
+    inverse_norms: Tensor  # (V, M, J)
+
+    def to(self, dtype: torch.dtype) -> "PosedTemplates":
+        return PosedTemplates(
+            self.canvases.to(dtype), self.means.to(dtype), self.inverse_norms.to(dtype)
+        )
+
+
+def pose_templates(templates: Tensor, layout: Layout) -> PosedTemplates:
+    """Warp (M, C, h, w) templates, in float64."""
+    return pose_canvases(layout.warps(templates), layout)
+
+
+def pose_canvases(canvases: Tensor, layout: Layout) -> PosedTemplates:
+    sums = layout.sum_over_overlaps(canvases)
+    means = sums / layout.overlap_counts
+    energy = layout.sum_over_overlaps(canvases.square()) - sums * means
+    return PosedTemplates(canvases, means, inverse_norm(energy, FLAT_TEMPLATE_ENERGY))
+
+
+@dataclass(frozen=True)
+class Windows:
+    """A chunk's windows, with their moments over each warp's overlap."""
+
+    pixels: Tensor  # (C * canvas pixels, Y * X * n)
+    allowed: Tensor  # (V, 1, Y, X, n) whether the warp may sit here
+    overlaps: Tensor  # (V, 1, Y, X, n) which of the J overlaps it has
+    counts: Tensor  # (V, 1, Y, X, n) pixels in that overlap
+    sums: Tensor  # (V, 1, Y, X, n)
+    inverse_norms: Tensor  # (V, 1, Y, X, n)
+
+    def look_up(self, table: Tensor) -> Tensor:
+        """Spread (V, M, J) values over the windows that have each overlap."""
+        return _look_up(table, self.overlaps)
+
+    def sum_by_overlap(self, values: Tensor, chunk: Chunk, n_overlaps: int) -> Tensor:
+        """Add up (V, M, Y, X, n) values over the windows that have each overlap: (V, M, J)."""
+        if n_overlaps == 1:
+            return values.flatten(2).sum(2, keepdim=True).double()
+        # Patches of one size share their overlaps, so a product does most of the adding.
+        # In float64, the order of a GPU's atomic additions does not reach the float32 model.
+        by_size = chunk.size_members @ values.flatten(0, 3).T
+        values = by_size.view(-1, *values.shape[:4]).movedim(0, 2).flatten(2).double()
+        index = self.overlaps.index_select(4, chunk.size_examples).movedim(4, 2)
+        index = index.flatten(2).expand_as(values)
+        return values.new_zeros(*values.shape[:2], n_overlaps).scatter_add_(2, index, values)
+
+
+def _look_up(table: Tensor, overlaps: Tensor) -> Tensor:
+    index = overlaps.flatten(2).expand(-1, table.shape[1], -1)
+    return table.gather(2, index).unflatten(2, overlaps.shape[2:])
+
+
+def unfold_windows(images: Tensor, canvas: Size) -> Tensor:
+    """View (..., H, W, n) as (..., *canvas, Y, X, n)."""
+    rows = images.ndim - 3
+    windows = images.unfold(rows, canvas[0], 1).unfold(rows + 1, canvas[1], 1)
+    return windows.movedim((-2, -1), (rows, rows + 1))
+
+
+def cut_windows(chunk: Chunk, layout: Layout) -> Windows:
+    canvas = layout.warps.canvas
+    pixels = unfold_windows(chunk.pixels, canvas).clone(memory_format=torch.contiguous_format)
+    # Measured from one of its own pixels, a window's variance does not cancel in float32,
+    # and a flat window is exactly zero.
+    pixels.addcmul_(unfold_windows(chunk.inside, canvas), chunk.anchors, value=-1)
+    pixels = pixels.flatten(0, 2).flatten(1)
+
+    allowed = ((chunk.row_trims >= 0) & (chunk.column_trims >= 0))[:, None]
+    overlaps = chunk.row_trims.clamp(min=0) * len(layout.columns.trims)
+    overlaps = (overlaps + chunk.column_trims.clamp(min=0))[:, None]
+    counts = _look_up(layout.overlap_counts.to(pixels.dtype), overlaps)
+
+    if chunk.moments is not None:
+        return Windows(pixels, allowed, overlaps, counts, *chunk.moments)
+    support = layout.warps.support.flatten(1).repeat(1, layout.channels).to(pixels.dtype)
+    shape = (len(support), 1, *chunk.anchors.shape)
+    sums = (support @ pixels).view(shape)
+    energy = (support @ pixels.square()).view(shape) - sums.square() / counts
+    return Windows(pixels, allowed, overlaps, counts, sums, inverse_norm(energy) * allowed)
+
+
+def with_moments(chunk: Chunk, layout: Layout) -> Chunk:
+    """The chunk with its windows' moments, which no iteration changes."""
+    windows = cut_windows(chunk, layout)
+    return replace(chunk, moments=(windows.sums, windows.inverse_norms))
+
+
+def correlate(posed: PosedTemplates, windows: Windows) -> tuple[Tensor, Tensor]:
+    """(V, M, Y, X, n) correlations, and the factors that turned inner products into them.
+
+    A correlation is 0 where the warp may not sit, or either side is flat.
+    """
+    products = posed.canvases.flatten(2).flatten(0, 1) @ windows.pixels
+    products = products.view(*posed.canvases.shape[:2], *windows.sums.shape[2:])
+    factors = windows.inverse_norms
+    if posed.means.shape[2] > 1:  # otherwise nothing overhangs, and the canvases are standardized
+        products.addcmul_(windows.look_up(posed.means), windows.sums, value=-1)
+        factors = windows.look_up(posed.inverse_norms) * factors
+    return products.mul_(factors), factors
