@@ -1,5 +1,6 @@
 # What every command shares.
 defaults:
+  - front_end: null
   - override /hydra/job_logging: disabled
   - _self_
 

@@ -14,4 +14,5 @@ hydra:
 
       false_alarms is how many boxes to expect in a megapixel of photographs that lack the thing.
       background.path counts them anew, on such photographs of your own. Scales are relative to
-      the training crops, and rotations are degrees, counter-clockwise as displayed.
+      the training crops, and rotations are degrees, counter-clockwise as displayed. Left out, they
+      are 0.5 to 2 and [-15,0,15], with whatever further poses the model was trained with.

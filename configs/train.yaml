@@ -16,6 +16,8 @@ hydra:
         mlgen train                                  bundled faces, with a held-out test
         mlgen train data.path=crops data.size=[30,40] model.n_templates=8
         mlgen train data.path=crops poses=shifts background.path=photos
+        mlgen train data.path=crops data.colour=true data.validation=0.2
+        mlgen train data.path=crops front_end._target_=my_module.MyFrontEnd
         mlgen train model=detector data.path=crops   for mlgen detect
         mlgen train experiment=eyes data.root=DIR    a study of Chang et al.; see docs/studies.md
         mlgen train -m background=iid,grf,natural    a sweep
@@ -32,5 +34,6 @@ hydra:
 
       background: clutter, grf, iid, natural
       experiment: coarse_faces, eyes, likelihoods, mouths, natural_patches, noses, pca, roc
+      front_end: gradients, pixels
       model: correlation, detector, pca
       poses: none, nose, shifts

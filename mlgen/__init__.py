@@ -1,6 +1,6 @@
 """Readable generative models of what things look like, from a few images and no labels."""
 
-from mlgen import backgrounds
+from mlgen import backgrounds, front_ends
 from mlgen.checkpoints.models import load, save
 from mlgen.compositions.learning.learner import Learner, compose
 from mlgen.compositions.learning.search import LearnOptions
@@ -15,13 +15,14 @@ from mlgen.templates.fitting.em import EM
 from mlgen.templates.fitting.fit import fit
 from mlgen.templates.fitting.options import FitOptions
 from mlgen.templates.fitting.selection import choose_n_templates
-from mlgen.templates.front_ends.extractor import Downsample
+from mlgen.templates.front_ends.resizing import Downsample
 from mlgen.templates.models.detector import Detector
 from mlgen.templates.models.mixture import TemplateMixture
 from mlgen.templates.models.principal import PrincipalTemplates
 from mlgen.templates.models.scorer import Scorer
 from mlgen.templates.poses.table import Poses
-from mlgen.templates.scanning.detections import Detections, Scan
+from mlgen.templates.scanning.detections import Detections
+from mlgen.templates.scanning.scan import Scan
 
 __all__ = [
     "EM",
@@ -48,6 +49,7 @@ __all__ = [
     "choose_n_templates",
     "compose",
     "fit",
+    "front_ends",
     "load",
     "read_patches",
     "save",

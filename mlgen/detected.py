@@ -12,11 +12,11 @@ from mlgen.compositions.primitives.sources import Batch, Primitives, read_images
 from mlgen.core.errors import InputError
 from mlgen.core.images.patches import Patches
 from mlgen.templates.models.mixture import TemplateMixture
-from mlgen.templates.scanning.detections import Scan
 from mlgen.templates.scanning.layers import as_image
+from mlgen.templates.scanning.scan import Scan
 
 # Neighbouring parts overlap more than two boxes on one object may.
-SCAN = Scan(min_scale=1, max_scale=1, rotations=(0,), overlap=0.4)
+SCAN = Scan(min_scale=1, max_scale=1, rotations=(0,), overlap=0.4, mirror=False)
 DOUBT = 0.1  # the share of a detection's evidence that is spread over all templates
 BATCH = 64
 
@@ -35,13 +35,19 @@ class TemplateDetections(Primitives):
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, TemplateMixture):
-            raise InputError("primitives.checkpoint must hold a mixture; use model=correlation")
+            raise InputError(
+                "`TemplateDetections(model)` must be a mixture, not principal templates"
+            )
         if not 0 < self.threshold < 1:
-            raise InputError(f"primitives.threshold={self.threshold}: give a correlation in (0, 1)")
+            raise InputError(f"`threshold={self.threshold}`: give a correlation in (0, 1)")
 
     @property
     def n_types(self) -> int:  # type: ignore[override]
         return len(self.model.templates)
+
+    @property
+    def channels(self) -> int:  # type: ignore[override]
+        return self.model.channels
 
     def get_settings(self) -> dict[str, Any]:
         return super().get_settings() | {"model": self.model.state_dict()}
@@ -54,7 +60,7 @@ class TemplateDetections(Primitives):
         return super().with_settings(settings | {"model": model})
 
     def read(self, data: Any) -> Patches:
-        return read_images(data)
+        return read_images(data, self.channels)
 
     def batches(
         self, data: Patches, copies: int, seed: int, device: torch.device
@@ -65,7 +71,7 @@ class TemplateDetections(Primitives):
             indices, parts = list(range(start, min(start + BATCH, len(images)))), []
             for index in indices:
                 found = scanner.detect(
-                    as_image(images[index], data.describe(index)), SCAN, -torch.inf
+                    as_image(images[index], data.describe(index), self.channels), SCAN, -torch.inf
                 )[0]
                 found = found[found.correlation >= self.threshold][:MAX_POINTS]
                 xy = torch.stack([found.x, found.y], 1).to(device, torch.float32).repeat(copies, 1)

@@ -14,9 +14,9 @@ from skimage import data
 from mlgen import Memory, Poses
 from mlgen.core.images.patches import as_patches
 from mlgen.templates.fitting.steps.m_step import template_gradient
-from mlgen.templates.kernels.choice import TorchKernel
-from mlgen.templates.scoring.chunks import Layout
-from mlgen.templates.scoring.terms import Coefficients
+from mlgen.templates.kernels.plain import TorchKernel
+from mlgen.templates.poses.places import Places
+from mlgen.templates.scoring.chunks import Chunks
 
 NULL = torch.tensor([0.4, 0.02, 5.0, 2.0])
 SMOOTH = (0.3, 0.6)
@@ -54,25 +54,24 @@ def cases(count):
         "faint": (random_model(6, (4, 4), replace(shifts, overhang=1)), faint(count), None),
         "published": (random_model(8, (5, 5), shifts, one_sided=False), plain, None),
         "on its side": (random_model(9, (4, 5), Poses((1, 1.2), (0, 90), True, 1)), plain, None),
+        "mirrored": (random_model(10, (4, 5), replace(turns, mirror=True)), plain, None),
         "extreme gains": (random_model(7, (6, 7)), extreme, None),
     }
 
 
-def layout_of(model, patches, device="cpu", dtype=torch.float32, **options):
-    count, channels = model.templates.shape[:2]
-    device, patches = torch.device(device), as_patches(patches)
-    return Layout(
-        patches, model.warps, count, channels, device, dtype, one_sided=model.one_sided, **options
-    )
+def chunks_of(model, patches, device="cpu", dtype=torch.float32, chunk_size=None, memory=None):
+    (count, channels), patches = model.templates.shape[:2], as_patches(patches)
+    places = Places(model.warps.to(torch.device(device)), channels, patches.smallest)
+    return Chunks(patches, places, count, dtype, chunk_size, memory or Memory())
 
 
 @torch.no_grad()
 def statistics(kind, model, patches, null=None, device="cpu", dtype=torch.float32, **options):
-    layout = layout_of(model, patches, device, dtype, **options)
-    parameters = replace(model.get_parameters(), null=null).map(lambda value: value.to(device))
-    found = kind(layout).statistics(Coefficients.of(parameters, layout), layout)
+    chunks = chunks_of(model, patches, device, dtype, **options)
+    parameters = replace(model.get_parameters(), null=null).map(lambda v: v.to(device, dtype))
+    found = kind(chunks).statistics(*model.scoring(parameters, chunks), chunks)
     # The pull and its means depend on where a window is measured from; the gradient does not.
-    gradient = template_gradient(parameters.templates.double(), found, layout).templates
+    gradient = template_gradient(parameters.templates.double(), found, chunks.places).templates
     values = {name: value for name, value in vars(found).items() if "pull" not in name}
     return {name: value.cpu() for name, value in (values | {"gradient": gradient}).items()}
 

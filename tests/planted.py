@@ -71,6 +71,8 @@ def random_model(seed, size, poses=None, n_templates=3, channels=1, sigmas=None,
         "scale_priors": rng.dirichlet(np.full(len(model.poses.scales), 2), n_templates),
         "rotation_priors": rng.dirichlet(np.full(len(model.poses.rotations), 2), n_templates),
     }
+    if model.poses.mirror:
+        values["mirror_priors"] = rng.dirichlet([2, 2], n_templates)
     model.load_state_dict({name: torch.tensor(value) for name, value in values.items()})
     return model.project_()
 

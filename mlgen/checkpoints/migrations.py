@@ -3,7 +3,8 @@
 from typing import Any
 
 from mlgen.core.errors import InputError
-from mlgen.templates.poses.angles import distinct_turns
+from mlgen.templates.models.upgrades import upgrade_tensors, upgraded_config
+from mlgen.templates.poses.table import distinct_turns
 
 
 def to_version_2(checkpoint: dict[str, Any]) -> None:
@@ -28,4 +29,21 @@ def to_version_2(checkpoint: dict[str, Any]) -> None:
         checkpoint["training"]["settings"] |= settings
 
 
-MIGRATIONS = {1: to_version_2}  # by the version that each starts from
+def to_version_3(checkpoint: dict[str, Any]) -> None:
+    """In version 2 a front end was no module, and only a detector had ``means``."""
+    checkpoint["version"] = 3
+    if "model" in checkpoint.get("primitives", ()):
+        to_version_3(checkpoint["primitives"]["model"])
+    if (old := checkpoint["config"].get("front_end")) is None:
+        return
+    state = checkpoint["state_dict"]
+    if "whitening" in old:
+        means = state["weights"].new_zeros(
+            len(state["weights"]), 1, *(3 * n for n in state["templates"].shape[2:])
+        )
+        state |= {"gradient_mean": old["mean"], "whitening": old["whitening"], "means": means}
+    checkpoint["config"] = upgraded_config(checkpoint["config"])
+    upgrade_tensors(state)
+
+
+MIGRATIONS = {1: to_version_2, 2: to_version_3}  # by the version that each starts from

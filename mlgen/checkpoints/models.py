@@ -1,33 +1,30 @@
-"""The checkpoint format, which docs/checkpoints.md describes."""
+"""A model as the contents of a checkpoint, and back."""
 
 import copy
-import io
-import pickle
-import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.serialization import config as serialization
+from torch import nn
 
-from mlgen.checkpoints.migrations import MIGRATIONS
+from mlgen.checkpoints.files import FORMAT, VERSION, FrontEndError, damage_reported, read, write
 from mlgen.compositions.library import CompositionLibrary
 from mlgen.compositions.primitives.sources import GaborEdges, GradientEdgels, OwnPoints
 from mlgen.core.configured import SETTINGS_KEY
-from mlgen.core.errors import InputError, first_line
-from mlgen.core.files import PathLike, write_atomically
+from mlgen.core.errors import InputError
+from mlgen.core.files import PathLike
 from mlgen.core.guest import as_guest
 from mlgen.detected import TemplateDetections
-from mlgen.templates.backgrounds.interface import GRF, IID, Recorded
+from mlgen.templates.backgrounds.interface import Recorded
+from mlgen.templates.backgrounds.noise import GRF, IID
+from mlgen.templates.front_ends.extractor import Extractor
 from mlgen.templates.models.detector import Detector
-from mlgen.templates.models.mixture import FRONT_ENDS, TemplateMixture
+from mlgen.templates.models.mixture import TemplateMixture
 from mlgen.templates.models.principal import PrincipalTemplates
+from mlgen.templates.models.stored import OWN
 from mlgen.templates.models.template_model import TemplateModel
 
-FORMAT = "mlgen"
-VERSION = 2
+PROBED_CHANNELS = 16
 Model = TemplateModel | CompositionLibrary
 KINDS: dict[str, type[Model]] = {
     "composition_library": CompositionLibrary,
@@ -47,38 +44,36 @@ def save(model: Model, path: PathLike) -> None:
 
 
 @as_guest
-def load(path: PathLike) -> Model:
-    """The model in a checkpoint file or a run's folder, on the CPU. No code in it is run."""
+def load(path: PathLike, front_end: nn.Module | None = None) -> Model:
+    """The model in a checkpoint file or a run's folder, on the CPU. No code in it is run.
+
+    Args:
+        front_end: if the model has one of your own, a module like it. It gets the saved weights.
+    """
     path = Path(path).expanduser()
     if path.is_dir():
         path /= "library.pt" if (path / "library.pt").exists() else "model.pt"
     checkpoint = read(path)
     if checkpoint.get("kind") not in KINDS:
         raise InputError(f"{path} holds a kind of model that this mlgen lacks; upgrade mlgen")
-    with _damage_reported(path):
-        return _restore(checkpoint)
+    with damage_reported(path):
+        return _restore(checkpoint, front_end)
 
 
-@contextmanager
-def _damage_reported(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (LookupError, StopIteration, TypeError, RuntimeError, ValueError) as error:
-        raise InputError(
-            f"{path} is damaged ({first_line(error)}); use another copy, or train again"
-        ) from error
-
-
-def _restore(checkpoint: dict[str, Any]) -> Model:
+def _restore(checkpoint: dict[str, Any], front_end: nn.Module | None) -> Model:
     kind, config = KINDS[checkpoint["kind"]], checkpoint["config"]
     model: Model
+    if "model" not in checkpoint.get("primitives", ()):
+        _check_front_end(checkpoint, front_end)
     with torch.random.fork_rng(devices=[]):
         if issubclass(kind, CompositionLibrary):
             settings = dict(checkpoint["primitives"])
-            settings |= {"model": _restore(settings["model"])} if "model" in settings else {}
+            settings |= (
+                {"model": _restore(settings["model"], front_end)} if "model" in settings else {}
+            )
             model = kind.from_config(config, PRIMITIVES[settings.pop("name")](**settings))
         else:
-            model, background = kind.from_config(config), dict(checkpoint["background"])
+            model, background = kind.from_config(config, front_end), dict(checkpoint["background"])
             model.background = BACKGROUNDS[background.pop("name")](**background)
     tensors = {name: v for name, v in checkpoint["state_dict"].items() if name != SETTINGS_KEY}
     model.to(next(iter(tensors.values())).dtype)
@@ -97,11 +92,6 @@ def describe(model: Model) -> dict[str, Any]:
             f"cannot save a {type(model).__name__}, as a checkpoint holds no code; "
             "pass the mlgen model inside it, or save its state_dict with torch.save"
         )
-    if isinstance(model, TemplateMixture) and type(model.front_end) not in FRONT_ENDS.values():
-        raise InputError(
-            f"cannot save the front end {type(model.front_end).__name__}, as a checkpoint holds "
-            "no code; save the model's state_dict with torch.save"
-        )
     _check_finite(model)
     extra: dict[str, Any] = {}
     if isinstance(model, TemplateModel):
@@ -110,6 +100,8 @@ def describe(model: Model) -> dict[str, Any]:
                 "model.background must be IID, GRF or Recorded to be saved; fit sets it"
             )
         extra["background"] = {"name": model.background.name, **vars(model.background)}
+        if isinstance(model, TemplateMixture) and _own(model.get_config()):
+            extra["probe"] = model.extractor.probe()[:PROBED_CHANNELS].float()
         model.project_()
     elif type(model.primitives) not in PRIMITIVES.values():
         raise InputError("only mlgen's own primitives can be saved; pass yours as OwnPoints")
@@ -130,52 +122,38 @@ def describe(model: Model) -> dict[str, Any]:
     }
 
 
-def write(checkpoint: dict[str, Any], path: PathLike) -> None:
-    buffer = io.BytesIO()
-    with serialization.patch({"save.compute_crc32": True}):  # type: ignore[attr-defined]
-        torch.save(checkpoint, buffer)
-    try:
-        torch.load(io.BytesIO(buffer.getvalue()), "cpu", weights_only=True, mmap=False)
-    except pickle.UnpicklingError:
-        raise InputError(
-            "model.metadata holds objects that could not be loaded safely; use only Python's own "
-            "numbers, strings, lists and dicts, and tensors"
-        ) from None
-    write_atomically(path, buffer.getvalue())
+def _own(config: dict[str, Any]) -> str | None:
+    """The class of the front end, if it is the user's own."""
+    saved = config.get("front_end")
+    return saved["class"] if saved and saved["name"] == OWN else None
 
 
-def read(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise InputError(f"{path} does not exist; name a checkpoint that mlgen wrote")
-    with path.open("rb") as file:
-        try:
-            # torch does not check the archive's checksums, so a flipped bit would load.
-            archive = zipfile.ZipFile(file)
-            for member in archive.infolist():
-                if member.CRC:  # 0 if torch was told to compute none
-                    archive.read(member)
-            file.seek(0)
-            checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=False)
-        except Exception as error:  # each kind of damage raises its own
-            raise InputError(
-                f"{path} is truncated, damaged or not an mlgen checkpoint; "
-                "copy it again, or train again"
-            ) from error
-    if not (
-        isinstance(checkpoint, dict)
-        and checkpoint.get("format") == FORMAT
-        and isinstance(checkpoint.get("version"), int)
-    ):
-        raise InputError(f"{path} is not an mlgen checkpoint; name the model.pt of a run")
-    if checkpoint["version"] > VERSION:
-        raise InputError(
-            f"{path} has format version {checkpoint['version']}, newer than this mlgen's "
-            f"{VERSION}; upgrade mlgen"
+def _check_front_end(checkpoint: dict[str, Any], front_end: nn.Module | None) -> None:
+    """With the saved weights, it must give the maps that the saved one gave."""
+    config, state = checkpoint["config"], checkpoint["state_dict"]
+    if (name := _own(config)) is None:
+        if front_end is not None:
+            raise FrontEndError("this checkpoint needs no `front_end`; leave it out")
+        return
+    if front_end is None:
+        raise FrontEndError(
+            f"this model has a front end of your own, {name}, and a checkpoint holds no code; "
+            "give it again, with `load(front_end=...)`"
         )
-    with _damage_reported(path):
-        for version in range(checkpoint["version"], VERSION):
-            MIGRATIONS[version](checkpoint)
-    return checkpoint
+    trial, prefix = copy.deepcopy(front_end), "front_end."
+    try:
+        trial.load_state_dict(
+            {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
+        )
+        maps = Extractor.probed(trial, None, config["channels"]).probe()[:PROBED_CHANNELS]
+        is_same = torch.dist(maps.float(), checkpoint["probe"]) <= 0.02 * checkpoint["probe"].norm()
+    except RuntimeError:
+        is_same = False
+    if not is_same:
+        raise FrontEndError(
+            f"the `front_end` differs from the saved {name} in its shapes or in what it computes; "
+            "give the one that the model was trained with"
+        )
 
 
 def _check_finite(model: Model) -> None:

@@ -15,6 +15,14 @@ def quote_paths(arguments: list[str]) -> list[str]:
     return [_quote_argument(argument, sweeping) for argument in arguments]
 
 
+def maximizing(arguments: list[str]) -> list[str]:
+    """Optuna would otherwise look for the lowest log ratio. A later override still wins."""
+    if (choice := "hydra/sweeper=optuna") not in arguments:
+        return arguments
+    at = arguments.index(choice)
+    return [*arguments[:at], "hydra.sweeper.direction=maximize", *arguments[at:]]
+
+
 def _quote_argument(argument: str, sweeping: bool) -> str:
     key, equals, value = argument.partition("=")
     name = key.lstrip("+")
@@ -22,6 +30,8 @@ def _quote_argument(argument: str, sweeping: bool) -> str:
         return argument
     if _exists(value):
         return f"{key}={_quote(value)}"
+    if name == "data.validation" and re.fullmatch(r"[\d.,e-]+", value):  # shares
+        return argument
     if not value or re.fullmatch(r"""(['"]).*\1""", value):  # the user has quoted it for Hydra
         return argument
     several = sweeping and name not in OUTPUT_KEYS and "${" not in value

@@ -2,15 +2,14 @@
 
 import importlib
 import os
-import re
 import sys
 import warnings
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
-from unittest import mock
 
 import hydra
+from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.types import RunMode
@@ -18,11 +17,11 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 from torch import OutOfMemoryError
 
-from mlgen.cli.arguments import quote_paths
+from mlgen.cli.arguments import maximizing, quote_paths
 from mlgen.cli.launch import aside_if_following
-from mlgen.cli.schema import register_schemas
-from mlgen.core.errors import InputError, first_line
-from mlgen.core.ranks import PeerLostError
+from mlgen.cli.messages import message
+from mlgen.cli.schema import SCHEMAS, owner_of
+from mlgen.core.errors import InputError
 
 COMMANDS = {
     "train": "learn templates from image patches",
@@ -32,9 +31,7 @@ COMMANDS = {
     "compose": "learn a hierarchy of parts from edges",
     "parse": "turn images into parse trees and features",
 }
-# Both commands that learn take experiment= from one folder.
-COMPOSE_EXPERIMENTS = ("cats", "digits", "letters")
-LESS_MEMORY = dict.fromkeys(("train", "score"), "lower memory.cuda") | {"detect": "lower scan.tile"}
+FULL_ERROR = "HYDRA_FULL_ERROR"
 EXPECTED = (InputError, OSError, OutOfMemoryError, HydraException, OmegaConfBaseException)
 
 
@@ -55,14 +52,10 @@ def main() -> None:
             _run(command, own_arguments)
 
 
-def _owner(experiment: str) -> str:
-    return "compose" if experiment in COMPOSE_EXPERIMENTS else "train"
-
-
 def _check_experiments(command: str, arguments: list[str]) -> None:
     known = {file.stem for file in (config_folder() / "experiment").iterdir()}
     for key, _, name in (argument.partition("=") for argument in arguments):
-        if key == "experiment" and name in known and (owner := _owner(name)) != command:
+        if key == "experiment" and name in known and (owner := owner_of(name)) != command:
             sys.exit(f"mlgen: experiment={name} belongs to another command; use mlgen {owner}")
 
 
@@ -73,62 +66,33 @@ def config_folder() -> Path:
 
 
 def _run(command: str, arguments: list[str]) -> None:
-    register_schemas()
+    ConfigStore.instance().store(f"{command}_schema", SCHEMAS[command])
     warnings.filterwarnings("ignore", module="PIL")  # of metadata that mlgen does not use
-    traceback_wanted = os.environ.get("HYDRA_FULL_ERROR") == "1"
+    traceback_wanted = os.environ.get(FULL_ERROR) == "1"
 
     @hydra.main(str(config_folder()), command, version_base="1.3")
-    def job(config: DictConfig) -> None:
+    def job(config: DictConfig) -> float | None:
         hydra_config = HydraConfig.get()
         try:
-            importlib.import_module(f"mlgen.cli.commands.{command}").run(config)
+            return importlib.import_module(f"mlgen.cli.commands.{command}").run(config)
         except EXPECTED as error:
             if traceback_wanted or hydra_config.mode == RunMode.MULTIRUN:
                 raise  # Hydra goes on with the sweep's other jobs
-            sys.exit(_message(error, command))
+            sys.exit(message(error, command))
         finally:
             with suppress(OSError):
                 Path(hydra_config.runtime.output_dir).rmdir()  # if nothing was written
 
     # Hydra reads sys.argv, and hands its own errors on only under HYDRA_FULL_ERROR.
-    with (
-        mock.patch.object(sys, "argv", [f"mlgen {command}", *quote_paths(arguments)]),
-        mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
-    ):
-        try:
-            job()
-        except EXPECTED as error:
-            if traceback_wanted:
-                raise
-            sys.exit(_message(error, command))
-        except KeyboardInterrupt:
-            sys.exit(130)
-
-
-def _message(error: BaseException, command: str) -> str:
-    if isinstance(error, InputError | PeerLostError):
-        text = str(error)
-    elif isinstance(error, OSError) and not isinstance(error, HydraException):
-        text = f"{error}; check the path, its permissions and the free space"
-    elif isinstance(error, OutOfMemoryError):
-        remedy = LESS_MEMORY.get(command, "use fewer or smaller images")
-        text = f"the GPU ran out of memory; {remedy}, or use device=cpu"
-    else:
-        text = _config_message(error, command)
-    return "mlgen: " + re.sub(r"\s*[\r\n]\s*", " ", text)
-
-
-def _config_message(error: BaseException, command: str) -> str:
-    text = first_line(error)
-    if options := getattr(error, "options", None):
-        if "'experiment/" in text:
-            options = [name for name in options if _owner(name) == command]
-        return f"{text.split(': ', 1)[-1]}; choose from {', '.join(options)}"
-    cause = error.__cause__
-    if isinstance(cause, OmegaConfBaseException) and not text.startswith("Could not override"):
-        text += f": {first_line(cause)}"
-    elif key := getattr(error, "full_key", None):
-        text = f"{key}: {text}"
-    elif override := getattr(error, "override", None):
-        text = f"cannot parse {override!r} as key=value"
-    return f"{text}; see mlgen {command} --help for the settings"
+    given, sys.argv = sys.argv, [f"mlgen {command}", *quote_paths(maximizing(arguments))]
+    os.environ[FULL_ERROR] = "1"
+    try:
+        job()
+    except EXPECTED as error:
+        if traceback_wanted:
+            raise
+        sys.exit(message(error, command))
+    except KeyboardInterrupt:
+        sys.exit(130)
+    finally:
+        sys.argv, os.environ[FULL_ERROR] = given, str(int(traceback_wanted))

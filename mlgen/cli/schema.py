@@ -1,21 +1,30 @@
 """Every setting, with its type and default. docs/commands.md explains them."""
 
-from dataclasses import dataclass, field
-
-from hydra.core.config_store import ConfigStore
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, make_dataclass
+from functools import partial
+from typing import Any
 
 from mlgen.compositions.learning.search import LearnOptions
 from mlgen.compositions.library import GROUPINGS
 from mlgen.core.memory import Memory
-from mlgen.templates.backgrounds.interface import GRF, Natural
+from mlgen.templates.backgrounds.noise import GRF
+from mlgen.templates.backgrounds.photographic import Natural
 from mlgen.templates.fitting.options import FitOptions
 from mlgen.templates.models.mixture import FALSE_ALARMS
-from mlgen.templates.scanning.detections import Scan
+from mlgen.templates.poses.table import Poses
+from mlgen.templates.scanning.scan import Scan
 
+TARGET = "_target_"
+PLUG_INS = ("front_end", "background")
+SAVE_SECONDS = 10.0
+NOT_IN_FIT = ("seed", "device", "start", "memory", "distributed", "validation")
 # The settings that name files. They are taken as typed, and saved as absolute paths.
 PATH_KEYS = (
     "data.path",
     "data.root",
+    "data.validation",
     "background.path",
     "study.test_root",
     "study.negatives",
@@ -24,6 +33,26 @@ PATH_KEYS = (
     "primitives.checkpoint",
     "resume",
 )
+
+
+def section(kind: Any) -> Any:
+    return field(default_factory=kind)
+
+
+def settings_of(kind: Any, *left_out: str, **extra: float) -> Any:
+    """A section with the fields and defaults of one of the library's own dataclasses."""
+    lists: dict[Any, Any] = {
+        Sequence[float]: list[float],
+        Sequence[float] | None: list[float] | None,
+    }
+    own = [
+        (f.name, lists.get(f.type, f.type), field(default_factory=partial(copy.copy, f.default)))
+        for f in fields(kind)
+        if f.name not in left_out
+    ]
+    return section(
+        make_dataclass(kind.__name__, [*own, *((k, float, v) for k, v in extra.items())])
+    )
 
 
 @dataclass
@@ -40,6 +69,8 @@ class TrainingDataConfig(DataConfig):
     root: str | None = None
     part: str | None = None
     count: int | None = None
+    colour: bool = False
+    validation: Any = None  # a path, or a share
 
 
 @dataclass
@@ -63,15 +94,6 @@ class ModelConfig:
 
 
 @dataclass
-class PosesConfig:
-    scales: list[float] = field(default_factory=lambda: [1.0])
-    rotations: list[float] = field(default_factory=lambda: [0.0])
-    shifts: bool = False
-    overhang: int = 0
-    tidy: bool = True
-
-
-@dataclass
 class BackgroundConfig:
     """One schema for all backgrounds, so that a sweep over them can share ``path``."""
 
@@ -83,61 +105,33 @@ class BackgroundConfig:
 
 
 @dataclass
-class FitConfig:
-    schedule: str | None = FitOptions.schedule
-    shrinkage: float | None = FitOptions.shrinkage
-    max_iter: int = FitOptions.max_iter
-    tol: float = FitOptions.tol
-    n_init: int = FitOptions.n_init
-    chunk_size: int | None = FitOptions.chunk_size
-    batch_size: int | None = FitOptions.batch_size
-    kernel: str = FitOptions.kernel
-    save_seconds: float = 10.0
+class CommandConfig:
+    """Sections that may name a class of the user's own are open to that class's arguments."""
+
+    front_end: dict[str, Any] = section(lambda: {"name": None, TARGET: None})
+    device: str = "auto"
 
 
 @dataclass
-class MemoryConfig:
-    cpu: float = Memory.cpu
-    cuda: float | None = Memory.cuda
-
-
-@dataclass
-class TrainConfig:
-    data: TrainingDataConfig = field(default_factory=TrainingDataConfig)
-    model: ModelConfig = field(default_factory=ModelConfig)
-    poses: PosesConfig = field(default_factory=PosesConfig)
-    background: BackgroundConfig = field(default_factory=BackgroundConfig)
-    fit: FitConfig = field(default_factory=FitConfig)
-    memory: MemoryConfig = field(default_factory=MemoryConfig)
-    study: StudyConfig = field(default_factory=StudyConfig)
+class TrainConfig(CommandConfig):
+    data: TrainingDataConfig = section(TrainingDataConfig)
+    model: ModelConfig = section(ModelConfig)
+    poses: Any = settings_of(Poses)
+    background: dict[str, Any] = section(lambda: vars(BackgroundConfig()) | {TARGET: None})
+    fit: Any = settings_of(FitOptions, *NOT_IN_FIT, save_seconds=SAVE_SECONDS)
+    memory: Any = settings_of(Memory)
+    study: StudyConfig = section(StudyConfig)
     seed: int = 0
-    device: str = "auto"
     resume: str | None = None
 
 
 @dataclass
-class ScoreConfig:
+class ScoreConfig(CommandConfig):
     checkpoint: str | None = None
-    data: DataConfig = field(default_factory=DataConfig)
-    device: str = "auto"
+    data: DataConfig = section(DataConfig)
     chunk_size: int | None = None
-    memory: MemoryConfig = field(default_factory=MemoryConfig)
+    memory: Any = settings_of(Memory)
     resume: str | None = None
-
-
-@dataclass
-class ImagesConfig:
-    path: str | None = None
-    key: str | None = None
-
-
-@dataclass
-class ScanConfig:
-    min_scale: float = Scan.min_scale
-    max_scale: float = Scan.max_scale
-    rotations: list[float] = field(default_factory=lambda: list(Scan.rotations))
-    overlap: float = Scan.overlap
-    tile: int | None = Scan.tile
 
 
 @dataclass
@@ -146,23 +140,21 @@ class PhotographsConfig:
 
 
 @dataclass
-class DetectConfig:
+class DetectConfig(CommandConfig):
     checkpoint: str | None = None
-    data: ImagesConfig = field(default_factory=ImagesConfig)
+    data: Any = settings_of(DataConfig, "size")
     false_alarms: float = FALSE_ALARMS
-    scan: ScanConfig = field(default_factory=ScanConfig)
-    background: PhotographsConfig = field(default_factory=PhotographsConfig)
+    scan: Any = settings_of(Scan)
+    background: PhotographsConfig = section(PhotographsConfig)
     overlays: int = 100
-    device: str = "auto"
     resume: str | None = None
 
 
 @dataclass
-class SampleConfig:
+class SampleConfig(CommandConfig):
     checkpoint: str | None = None
     n: int = 18
     seed: int = 0
-    device: str = "auto"
 
 
 @dataclass
@@ -188,45 +180,30 @@ class PrimitivesConfig:
 
 
 @dataclass
-class LearnConfig:
-    unmodelled: float = LearnOptions.unmodelled
-    max_compositions: int = LearnOptions.max_compositions
-    spare_iterations: int = LearnOptions.spare_iterations
-    charge: float = LearnOptions.charge
-    coverage: float = LearnOptions.coverage
-    branches: int = LearnOptions.branches
-    areas: int = LearnOptions.areas
-    repair_iterations: int = LearnOptions.repair_iterations
-    save_seconds: float = 10.0
-
-
-@dataclass
-class ComposeConfig:
-    data: ComposeDataConfig = field(default_factory=ComposeDataConfig)
-    primitives: PrimitivesConfig = field(default_factory=PrimitivesConfig)
-    learn: LearnConfig = field(default_factory=LearnConfig)
-    study: ComposeStudyConfig = field(default_factory=ComposeStudyConfig)
+class ComposeConfig(CommandConfig):
+    data: ComposeDataConfig = section(ComposeDataConfig)
+    primitives: PrimitivesConfig = section(PrimitivesConfig)
+    learn: Any = settings_of(LearnOptions, "seed", "device", save_seconds=SAVE_SECONDS)
+    study: ComposeStudyConfig = section(ComposeStudyConfig)
     seed: int = 0
-    device: str = "auto"
     resume: str | None = None
 
 
 @dataclass
-class ParseConfig:
+class ParseConfig(CommandConfig):
     checkpoint: str | None = None
-    data: DataConfig = field(default_factory=DataConfig)
+    data: DataConfig = section(DataConfig)
     groupings: int = GROUPINGS
     overlays: int = 32
     seed: int = 0
-    device: str = "auto"
     resume: str | None = None
 
 
-def register_schemas() -> None:
-    store = ConfigStore.instance()
-    store.store("train_schema", TrainConfig)
-    store.store("score_schema", ScoreConfig)
-    store.store("detect_schema", DetectConfig)
-    store.store("sample_schema", SampleConfig)
-    store.store("compose_schema", ComposeConfig)
-    store.store("parse_schema", ParseConfig)
+SCHEMAS = {
+    kind.__name__.removesuffix("Config").lower(): kind for kind in CommandConfig.__subclasses__()
+}
+
+
+def owner_of(experiment: str) -> str:
+    """Both commands that learn take experiment= from one folder."""
+    return "compose" if experiment in ("cats", "digits", "letters") else "train"

@@ -8,7 +8,7 @@ from hydra.utils import to_absolute_path
 from omegaconf import DictConfig, OmegaConf
 
 from mlgen.cli.arguments import escape_interpolations
-from mlgen.cli.schema import PATH_KEYS
+from mlgen.cli.schema import PATH_KEYS, PLUG_INS
 from mlgen.core.errors import InputError
 
 Settings = dict[str, Any]  # by dotted key, such as "fit.max_iter"
@@ -18,13 +18,22 @@ Schema = TypeVar("Schema")
 def read_settings(config: DictConfig) -> Settings:
     settings = dict(_flatten(OmegaConf.to_container(config, resolve=True, throw_on_missing=True)))
     for key, value in settings.items():
-        if isinstance(value, list) and not all(isinstance(item, int | float) for item in value):
+        is_open = key.partition(".")[0] in PLUG_INS
+        if (
+            not is_open
+            and isinstance(value, list)
+            and not all(isinstance(item, int | float) for item in value)
+        ):
             raise InputError(f"{key}={value}: give a plain list of numbers")
         if key in PATH_KEYS and value == "":
             raise InputError(f"{key} is empty; give a path")
-        if key in PATH_KEYS and value is not None:
+        if key in PATH_KEYS and isinstance(value, str):
             settings[key] = to_absolute_path(value)
     return settings
+
+
+def default_settings(schema: type) -> Settings:
+    return dict(_flatten(OmegaConf.to_container(OmegaConf.structured(schema))))
 
 
 def to_config(settings: Settings, schema: type) -> DictConfig:

@@ -1,5 +1,6 @@
 """The model that users hold: layers of compositions over a source of primitives."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any, Self
@@ -21,6 +22,7 @@ from mlgen.core.devices import refuse_mps
 from mlgen.core.errors import InputError
 from mlgen.core.guest import as_guest
 from mlgen.core.images.patches import Patches
+from mlgen.core.images.pictures import encoded
 
 GROUPINGS = 8
 MAX_GROUPINGS = 64
@@ -88,9 +90,18 @@ class CompositionLibrary(ConfiguredModule):
             clutter: whether every node also draws from its Poisson branch.
         """
         if not 1 <= n <= MAX_SAMPLES:
-            raise InputError(f"n={n}: give 1 to {MAX_SAMPLES:,} samples")
+            raise InputError(f"`n={n}`: give 1 to {MAX_SAMPLES:,} samples")
         draws = Draws(self.layers[0].priors.device, seed, "sample")
         return sample_points(self.layers, n, clutter, draws)
+
+    def figure(self, layers: Sequence[int] | None = None) -> Any:
+        """A matplotlib figure of the compositions, as a notebook shows the library."""
+        from mlgen.compositions.model.sheets import layers_figure  # matplotlib is slow to import
+
+        return layers_figure(copy.deepcopy(self).cpu().layers, self.primitives, layers)
+
+    def _repr_png_(self) -> bytes:
+        return encoded(self.figure())
 
     def get_config(self) -> dict[str, Any]:
         return {"layers": [{"size": len(layer), **asdict(layer.scale)} for layer in self.layers]}
@@ -119,7 +130,7 @@ class CompositionLibrary(ConfiguredModule):
     ) -> Iterator[tuple[list[int], list[Elements], Tensor, Tensor]]:
         """For one batch after another: the images' indices, instances, features and origins."""
         if not 1 <= groupings <= MAX_GROUPINGS:
-            raise InputError(f"groupings={groupings}: give 1 to {MAX_GROUPINGS}")
+            raise InputError(f"`groupings={groupings}`: give 1 to {MAX_GROUPINGS}")
         like = self.layers[0].priors
         refuse_mps(like.device)
         for batch in self.primitives.batches(data, groupings, seed, like.device):

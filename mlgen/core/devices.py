@@ -62,7 +62,7 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """``tensor.to(device)``. From pinned memory, the host goes on while a GPU copies."""
     if device.type == "cuda" and tensor.is_cpu and not tensor.requires_grad:
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+    return tensor if tensor.device == device else tensor.to(device)  # export would record it
 
 
 def repeatable_device(tensor: Tensor) -> torch.device:

@@ -2,7 +2,10 @@
 
 
 class InputError(ValueError):
-    """A file, array or setting cannot be used. The message names it, and the remedy."""
+    """A file, array or argument cannot be used. The message names it, and the remedy.
+
+    Python's arguments stand in backticks, where the command line finds and translates them.
+    """
 
 
 def first_line(error: BaseException) -> str:

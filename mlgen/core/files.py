@@ -1,11 +1,8 @@
 """Writing files so that a crash leaves the old one or the new one, never a part."""
 
-import io
 import os
 from collections.abc import Iterable
 from pathlib import Path
-
-import numpy as np
 
 PathLike = str | os.PathLike[str]
 
@@ -22,9 +19,3 @@ def write_atomically(path: PathLike, content: bytes | Iterable[bytes]) -> None:
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
-
-
-def write_array(path: PathLike, array: np.ndarray) -> None:
-    buffer = io.BytesIO()
-    np.save(buffer, array)
-    write_atomically(path, buffer.getvalue())

@@ -38,7 +38,7 @@ class Memory:
     def __post_init__(self) -> None:
         for kind, megabytes in vars(self).items():
             if not (kind == "cuda" and megabytes is None) and not 1 <= megabytes < math.inf:
-                raise InputError(f"memory.{kind}={megabytes}: give megabytes, 1 or more")
+                raise InputError(f"`Memory({kind}={megabytes})`: give megabytes, 1 or more")
 
     def half(self, device: torch.device) -> int:
         """In bytes."""
@@ -54,7 +54,7 @@ def _fitting(device: torch.device) -> float:
 
 def check_chunk_size(chunk_size: int | None) -> None:
     if chunk_size is not None and chunk_size < 1:
-        raise InputError(f"chunk_size={chunk_size}: give 1 or more, or leave it out")
+        raise InputError(f"`chunk_size={chunk_size}`: give 1 or more, or leave it out")
 
 
 def kept_within(budget: int, make: Callable[[Key], Arrays]) -> Callable[[Key], Arrays]:

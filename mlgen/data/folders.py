@@ -1,5 +1,6 @@
 """Finding the images in a folder."""
 
+import copy
 import hashlib
 import os
 from collections.abc import Iterator
@@ -17,7 +18,9 @@ from mlgen.data.results import results_in
 
 
 class ImageFolder(Dataset[Tensor]):
-    """The images under a folder, or in one file, each read as (H, W) grey when asked for.
+    """The images under a folder, or in one file, each read when it is asked for.
+
+    An image is (H, W) grey, or with ``colour`` (C, H, W). A colour model reads either in colour.
 
     Attributes:
         paths: each image's file, sorted by name.
@@ -26,8 +29,8 @@ class ImageFolder(Dataset[Tensor]):
         passed_over: the names of the visible files that are not images.
     """
 
-    def __init__(self, path: PathLike) -> None:
-        root = Path(path).expanduser()
+    def __init__(self, path: PathLike, colour: bool = False) -> None:
+        root, self.colour = Path(path).expanduser(), colour
         if not root.exists():
             raise InputError(f"{root} does not exist; check the path")
         if is_folder := root.is_dir():
@@ -58,16 +61,21 @@ class ImageFolder(Dataset[Tensor]):
         return len(self.paths)
 
     def __getitem__(self, index: int) -> Tensor:
-        return self.read(index)
+        return self.read(index) if self.colour else self.read(index)[0]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_latest": None}
 
+    def in_colour(self) -> "ImageFolder":
+        (again := copy.copy(self)).colour = True
+        return again
+
     def read(self, index: int, max_pixels: int = MAX_IMAGE_PIXELS) -> Tensor:
+        """(C, H, W)"""
         file = self._file(self.paths[index])
         if len(file) > 1 and file.path.suffix.lower() not in TIFF_SUFFIXES:
             raise InputError(f"{file.path} is a TIFF of {len(file)} images; rename it to .tif")
-        return file.read(self._frames[index], max_pixels)
+        return file.read(self._frames[index], self.colour, max_pixels)
 
     def fingerprint(self) -> str:
         """A digest of the files' names and lengths, to tell whether the folder has changed."""

@@ -1,4 +1,4 @@
-"""Image files as grey pixels, upright and at their full depth."""
+"""Image files as pixels, upright and at their full depth."""
 
 import bz2
 import io
@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from mlgen.core.errors import InputError, first_line
-from mlgen.core.images.colour import grey_of_picture, grey_over_white, orientation_of, upright
+from mlgen.core.images.colour import pixels_of
 from mlgen.core.images.storage import as_tensor
 from mlgen.data.tiffs import Tiff
 
@@ -38,14 +38,14 @@ class ImageFile:
     def __len__(self) -> int:
         return 1 if self._tiff is None else len(self._tiff)
 
-    def read(self, frame: int, max_pixels: int = MAX_IMAGE_PIXELS) -> Tensor:
-        """(H, W) brightness in the file's own units. A larger frame is refused from its header."""
+    def read(self, frame: int, colour: bool = False, max_pixels: int = MAX_IMAGE_PIXELS) -> Tensor:
+        """(C, H, W) pixels in the file's own units. A larger frame is refused from its header."""
         with _named(self.path):
             if self._tiff is None:
                 with self._open() as file:
-                    return as_tensor(_decode(file, max_pixels))
+                    return as_tensor(_decode(file, colour, max_pixels))
             _check_size(*self._tiff.size(frame), max_pixels)
-            return as_tensor(self._tiff.read(frame))
+            return as_tensor(self._tiff.read(frame, colour))
 
     def _open(self) -> io.BufferedIOBase:
         return self.path.open("rb") if self._unpacked is None else io.BytesIO(self._unpacked)
@@ -56,7 +56,7 @@ def read_image(path: Path) -> Tensor:
     file = ImageFile(path)
     if len(file) > 1:
         raise InputError(f"{path} holds {len(file)} images, where one is needed; split it")
-    return file.read(0)
+    return file.read(0)[0]
 
 
 @contextmanager
@@ -75,7 +75,7 @@ def _named(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _decode(file: io.BufferedIOBase, max_pixels: int) -> np.ndarray:
+def _decode(file: io.BufferedIOBase, colour: bool, max_pixels: int) -> np.ndarray:
     image = Image.open(file, formats=FORMATS)  # type: ignore[arg-type]
     _check_size(image.height, image.width, max_pixels)
     # A camera's JPEG may carry previews as further frames.
@@ -86,13 +86,9 @@ def _decode(file: io.BufferedIOBase, max_pixels: int) -> np.ndarray:
     if image.format == "PNG" and image.mode != "I;16" and ";16" in str(image.tile[0].args):
         import imagecodecs  # Pillow would keep only 8 of a colour's 16 bits
 
-        orientation = orientation_of(image)
         file.seek(0)
-        bands = imagecodecs.png_decode(file.read())
-        colours = 3 if bands.shape[2] > 2 else 1
-        alpha = bands[..., colours] if bands.shape[2] > colours else None
-        return upright(grey_over_white(bands[..., :colours], alpha), orientation)
-    return grey_of_picture(image)
+        return pixels_of(image, colour, imagecodecs.png_decode(file.read()))
+    return pixels_of(image, colour)
 
 
 def _check_size(height: int, width: int, max_pixels: int) -> None:
@@ -101,7 +97,7 @@ def _check_size(height: int, width: int, max_pixels: int) -> None:
     if height * width > max_pixels:
         raise InputError(
             f"is {height}x{width}, too large for a patch (the limit is {max_pixels:,} pixels); "
-            "crop it, or shrink it with data.size, such as data.size=[32,32]"
+            "crop it, or shrink it, as with `read_patches(size=[32,32])`"
         )
 
 

@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from mlgen.core.errors import InputError
+from mlgen.core.seeds import seeded_numpy
 
 LETTERS = string.ascii_lowercase
 FONT_SHARE = 0.75  # the font's size, as a share of the image's side
@@ -34,7 +35,7 @@ def render_letters(
         raise InputError(f"letters of {side} px: give a data.size from 16 to {MAX_SIDE}")
     jitter = np.zeros((len(LETTERS), 4))
     if jitter_seed is not None:
-        jitter = np.random.default_rng(jitter_seed).uniform(-1, 1, jitter.shape)
+        jitter = seeded_numpy(jitter_seed).uniform(-1, 1, jitter.shape)
     large, images = side * OVERSAMPLING, []
     for letter, (x, y, turn, grow) in zip(LETTERS, jitter, strict=True):
         size = FONT_SHARE * large * (1 + JITTER[2] * grow)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from mlgen.core.images.patches import Size, resize
+from mlgen.core.images.patches import Size
+from mlgen.core.images.resizing import resize
 from mlgen.core.images.storage import as_tensor
 
 N_FACES = 100

@@ -1,7 +1,7 @@
 """Patches that were read from disk, with their names."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from mlgen.core.errors import InputError
-from mlgen.core.images.patches import Patches, Size, format_size
+from mlgen.core.images.patches import Patches, Size
 from mlgen.core.images.storage import batches
 
 MAX_PATCH_PIXELS = 2**20
@@ -25,31 +25,19 @@ class PatchFiles(Patches):
         passed_over: the visible files that were not images.
     """
 
-    def __init__(
-        self,
-        patches: Patches,
-        source: Path,
-        names: Sequence[str],
-        original_sizes: Tensor,
-        passed_over: Sequence[str] = (),
-    ) -> None:
-        super().__init__(patches.groups, partial(self.name_in_full, source, names))
-        self.source, self.names = source, names
-        self.original_sizes, self.passed_over = original_sizes, passed_over
+    in_colour: Callable[[], "PatchFiles"] | None = None  # reads again what was read in grey
 
-    def saved_sizes(self) -> Tensor:
-        return self.original_sizes
+    def __init__(
+        self, patches: Patches, source: Path, names: Sequence[str], original_sizes: Tensor
+    ) -> None:
+        super().__init__(patches.groups, partial(self.name_in_full, source, names), original_sizes)
+        self.source, self.names, self.passed_over = source, names, list[str]()
 
     @staticmethod
     def name_in_full(source: Path, names: Sequence[str], index: int) -> str:
         if source.is_dir():
             return str(source / names[index])
         return str(source) if names[index] == source.name else f"patch {names[index]} of {source}"
-
-    def in_original_pixels(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        """Undo the resizing for one position in each patch."""
-        tall, wide = (self.original_sizes.double() / self.sizes()).T
-        return (x + 0.5) * wide - 0.5, (y + 0.5) * tall - 0.5
 
 
 class Numbers(Sequence[str]):
@@ -70,11 +58,9 @@ def checked_size(size: Sequence[int] | None) -> Size | None:
     if size is None:
         return None
     if len(size) != 2 or min(size) < 2:
-        raise InputError(f"data.size={list(size)}: give [height,width], each 2 or more")
+        raise InputError(f"`read_patches(size={list(size)})`: give [height,width], each 2 or more")
     if size[0] * size[1] > MAX_PATCH_PIXELS:
-        raise InputError(
-            f"data.size of {format_size(size)} is over {MAX_PATCH_PIXELS:,} pixels; lower it"
-        )
+        raise InputError(f"`read_patches(size)` is over {MAX_PATCH_PIXELS:,} pixels; lower it")
     return size[0], size[1]
 
 

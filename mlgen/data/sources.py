@@ -4,6 +4,7 @@ import math
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +14,10 @@ from torch import Tensor
 from mlgen.core.errors import InputError
 from mlgen.core.files import PathLike
 from mlgen.core.guest import as_guest
+from mlgen.core.images.forms import Reader
 from mlgen.core.images.outliers import mended, mostly_known
-from mlgen.core.images.patches import Patches, Size, resize
+from mlgen.core.images.patches import Patches, Size, as_patches
+from mlgen.core.images.resizing import resize
 from mlgen.core.images.storage import BATCH_PIXELS, Stack, batches, check_room, take_rows
 from mlgen.data import stacks
 from mlgen.data.folders import ImageFolder
@@ -26,16 +29,24 @@ MAX_LISTED = 2**16
 
 @as_guest
 def read_patches(
-    path: PathLike, size: Sequence[int] | None = None, key: str | None = None, whole: bool = False
+    path: PathLike,
+    size: Sequence[int] | None = None,
+    key: str | None = None,
+    whole: bool = False,
+    colour: bool = False,
 ) -> PatchFiles:
-    """Read a folder of images, one image, or a TIFF, .npy, .npz or .pt stack, in grey.
+    """Read a folder of images, one image, or a TIFF, .npy, .npz or .pt stack.
 
     Args:
         size: (height, width) to resize every patch to; left out, they keep their sizes.
         key: which array to take from a file that holds several.
         whole: they are whole images, for ``detect`` or a library, and may have missing pixels.
+        colour: keep the channels, however many there are. Without it, images become grey.
     """
-    return ImageSource(path, size, key, whole).read_all()
+    files = ImageSource(path, size, key, whole, None if colour else 1).read_all()
+    if not colour:
+        files.in_colour = partial(read_patches, files.source.absolute(), size, key, whole, True)
+    return files
 
 
 class Source(ABC):
@@ -47,10 +58,6 @@ class Source(ABC):
 
     def __len__(self) -> int:
         return len(self.names)
-
-    @property
-    def passed_over(self) -> Sequence[str]:
-        return self.folder.passed_over if self.folder else ()
 
     @abstractmethod
     def read(self, rows: range) -> PatchFiles: ...
@@ -71,17 +78,22 @@ class Source(ABC):
 
 
 class ImageSource(Source):
-    """The arguments are those of ``read_patches``."""
+    """The arguments are those of ``read_patches``, and ``channels`` is ``Reader``'s."""
 
     def __init__(
-        self, path: PathLike, size: Sequence[int] | None, key: str | None, whole: bool
+        self,
+        path: PathLike,
+        size: Sequence[int] | None,
+        key: str | None,
+        whole: bool,
+        channels: int | None,
     ) -> None:
         self.path, self.target, self.whole = Path(path).expanduser(), checked_size(size), whole
         if self.path.suffix.lower() not in stacks.SUFFIXES or not self.path.is_file():
-            self.folder = ImageFolder(self.path)
+            self.folder = ImageFolder(self.path, colour=channels != 1)
             self.names = self.folder.names
             return
-        self.stacks = stacks.read_stack(self.path, key)
+        self.stacks = stacks.read_stack(self.path, key, Reader(channels))
         if not self.stacks or not all(math.prod(stack.shape) for stack in self.stacks):
             raise InputError(f"{self.path} holds no patches; check how it was saved")
         self.starts = np.cumsum([0, *map(len, self.stacks)])
@@ -100,19 +112,22 @@ class ImageSource(Source):
             patches, sizes = self._collect(parts, len(rows))
         is_all = len(rows) == len(self) > MAX_LISTED
         names = self.names if is_all else self.names[rows.start : rows.stop]
-        files = PatchFiles(patches, self.path, names, sizes, self.passed_over)
+        files = PatchFiles(patches, self.path, names, sizes)
+        if len(counts := {group.channels for group in patches.groups}) > 1:  # grey among colour
+            files.groups = as_patches(files, Reader(min(counts - {1}))).groups
+        files.passed_over = self.folder.passed_over if self.folder else []
         if not self.whole:
             files.check_finite()
         return files
 
     def image(self, row: int) -> Tensor:
-        """One (H, W) image as it was saved."""
-        return next(self._parts(range(row, row + 1)))[:][0, 0]
+        """One (C, H, W) image as it was saved."""
+        return next(self._parts(range(row, row + 1)))[:][0]
 
     def _parts(self, rows: range) -> Iterator[Stack]:
         if self.folder is not None:
             limit = MAX_IMAGE_PIXELS if self.target or self.whole else MAX_PATCH_PIXELS
-            yield from (self.folder.read(row, limit)[None, None] for row in rows)
+            yield from (self.folder.read(row, limit)[None] for row in rows)
             return
         first, last = np.searchsorted(self.starts, [rows[0], rows[-1]], "right") - 1
         for stack, start in zip(self.stacks[first : last + 1], self.starts[first:], strict=False):

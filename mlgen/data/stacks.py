@@ -18,18 +18,18 @@ from mlgen.core.images.storage import LazyStack, Rows, Stack
 SUFFIXES = frozenset({".npy", ".npz", ".pt", ".pth"})
 
 
-def read_stack(path: Path, key: str | None = None) -> list[Stack]:
-    """Grey (n, 1, H, W) pixels: one for a stack, and one for each patch of a saved list.
+def read_stack(path: Path, key: str | None, reader: Reader) -> list[Stack]:
+    """(n, C, H, W) pixels: one for a stack, and one for each patch of a saved list.
 
     A large .npy or .pt stays on disk.
     """
     try:
         content = _choose(_load(path), key)
         if isinstance(content, list | tuple):
-            return [_grey(_array(patch), is_item=True)[:] for patch in content]
-        if isinstance(stack := _grey(_array(content)), Tensor):
+            return [_read(_array(patch), reader, is_item=True)[:] for patch in content]
+        if isinstance(stack := _read(_array(content), reader), Tensor):
             return [stack]
-        return [LazyStack(stack.shape, _Reopened(path, key, stack))]
+        return [LazyStack(stack.shape, _Reopened(path, key, reader, stack))]
     except InputError as error:
         raise InputError(f"{path} {str(error).lstrip()}") from None
     except Exception as error:  # each kind of damage raises its own
@@ -65,14 +65,14 @@ def _choose(content: Any, key: str | None) -> Any:
     """Find the patches in an archive, a dict or an ``(images, labels)`` pair."""
     if not isinstance(content, Mapping):
         if key is not None:
-            raise InputError("holds no named arrays; leave data.key out")
+            raise InputError("holds no named arrays; leave `read_patches(key)` out")
         is_pair = isinstance(content, list | tuple) and len(content) == 2
         return content[0] if is_pair and np.ndim(content[0]) > np.ndim(content[1]) + 1 else content
     stacks = [key] if key is not None else [n for n, value in content.items() if _is_stack(value)]
     stacks = stacks or (list(content) if len(content) == 1 else [])  # which may be one image
     if len(stacks) != 1 or stacks[0] not in content:
         names = ", ".join(map(str, content)) or "nothing"
-        raise InputError(f"holds {names}; name one stack of patches in it with data.key")
+        raise InputError(f"holds {names}; name one stack of patches in it with `read_patches(key)`")
     return content[stacks[0]]
 
 
@@ -91,24 +91,29 @@ def _array(value: Any) -> np.ndarray:
     return array
 
 
-def _grey(array: np.ndarray, is_item: bool = False) -> Stack:
-    reader, array = Reader(), array.view()
+def _read(array: np.ndarray, reader: Reader, is_item: bool = False) -> Stack:
+    array = array.view()
     array.flags.writeable = False  # so rows are copied when read, and do not change with the file
     stack = reader.item(array, "") if is_item else reader.stack(array, "")
-    if stack.shape[1] != 1:
-        raise InputError(f"has shape {array.shape}; save images with 1, 3 or 4 channels")
+    if reader.channels == 1 != stack.shape[1]:
+        raise InputError(
+            f"has shape {array.shape}; save images with 1, 3 or 4 channels, or keep them all with "
+            "`read_patches(colour=True)`"
+        )
     return stack
 
 
 class _Reopened:
     """Reads the rows of a large stack. It pickles as the file's name, and not as its pixels."""
 
-    def __init__(self, path: Path, key: str | None, stack: Stack | None = None) -> None:
-        self.path, self.key = path.resolve(), key
-        self.stack = read_stack(path, key)[0] if stack is None else stack
+    def __init__(
+        self, path: Path, key: str | None, reader: Reader, stack: Stack | None = None
+    ) -> None:
+        self.arguments = path.resolve(), key, reader
+        self.stack = read_stack(*self.arguments)[0] if stack is None else stack
 
     def __call__(self, rows: Rows) -> Tensor:
         return self.stack[rows]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Reopened, (self.path, self.key)
+        return _Reopened, self.arguments

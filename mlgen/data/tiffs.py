@@ -9,15 +9,17 @@ from typing import Any
 
 import numpy as np
 import tifffile
+from PIL import Image
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
 from mlgen.core.errors import InputError
-from mlgen.core.images.colour import grey_over_white, upright
+from mlgen.core.images.colour import on_white, pixels_of, upright
 from mlgen.core.images.storage import HELD_BYTES, check_room
 
 # What slide scanners call the pictures that they keep beside the specimen's.
 SIDE_PICTURES = ("thumbnail", "label", "macro", "overview")
 MOST_CHANNELS = 4
+PIL_MODES: dict[int, str] = {PHOTOMETRIC.YCBCR: "YCbCr", PHOTOMETRIC.CIELAB: "LAB"}
 JPEG = (COMPRESSION.JPEG, COMPRESSION.OJPEG, COMPRESSION.ALT_JPEG, COMPRESSION.JPEG_LOSSY)
 
 
@@ -52,17 +54,16 @@ class Run:
         pixels = self.source.asarray(out="memmap" if is_large else None)
         return pixels.reshape(self.source.shape).transpose(self.order)
 
-    def grey(self, pixels: np.ndarray, index: int) -> np.ndarray:
-        """One frame of what ``read`` gave."""
+    def frame(self, pixels: np.ndarray, index: int, colour: bool) -> np.ndarray:
+        """(C, H, W), of what ``read`` gave."""
         page, frame = self.source.keyframe, pixels[np.unravel_index(index, self.frames)]
-        channels = np.moveaxis(frame.reshape(*self.size, -1, page.samplesperpixel), 2, 0)
-        greys = [_grey(channel, page) for channel in channels]
-        grey = greys[0] if len(greys) == 1 else np.mean(greys, 0, _float_for(greys[0]))
-        return upright(grey, page.tags.valueof("Orientation"))
+        channels = frame.reshape(*self.size, -1, page.samplesperpixel).transpose(2, 3, 0, 1)
+        bands = np.concatenate([_shown(channel, page, colour) for channel in channels])
+        return upright(bands if colour else _mean(bands), page.tags.valueof("Orientation"))
 
 
 class Tiff:
-    """A file's frames, as grey. The file is open only while one is read."""
+    """A file's frames. The file is open only while one is read."""
 
     def __init__(self, source: Any) -> None:
         # Each file of an OME set would otherwise stand for the whole set.
@@ -78,13 +79,13 @@ class Tiff:
     def size(self, frame: int) -> tuple[int, int]:
         return self._locate(frame)[0].size
 
-    def read(self, frame: int) -> np.ndarray:
+    def read(self, frame: int, colour: bool) -> np.ndarray:
         run, index = self._locate(frame)
         with self._lock, self._file.filehandle as handle:
             handle.open()
             if self._held is None or self._held[0] is not run:
                 self._held = run, run.read()
-            return np.array(run.grey(self._held[1], index))
+            return run.frame(self._held[1], index, colour)
 
     def _locate(self, frame: int) -> tuple[Run, int]:
         number = int(np.searchsorted(self._starts, frame, "right")) - 1
@@ -132,44 +133,53 @@ def _has_channels(source: Any, tiff: tifffile.TiffFile) -> bool:
     return source.shape[source.axes.index("C")] <= MOST_CHANNELS
 
 
-def _grey(samples: np.ndarray, page: tifffile.TiffPage) -> np.ndarray:
-    """(H, W) from (H, W, samples). Only a band that the file calls alpha is one."""
-    extras = dict(enumerate(page.extrasamples, samples.shape[2] - len(page.extrasamples)))
+def _shown(samples: np.ndarray, page: tifffile.TiffPage, colour: bool) -> np.ndarray:
+    """(C, H, W) from (samples, H, W). Only a band that the file calls alpha is one."""
+    extras = dict(enumerate(page.extrasamples, len(samples) - len(page.extrasamples)))
     alphas = [band for band, kind in extras.items() if kind != EXTRASAMPLE.UNSPECIFIED]
-    alpha = samples[..., alphas[0]] if alphas else None
-    bands = np.delete(samples, alphas, 2) if alphas else samples
+    alpha, bands = (
+        (samples[alphas[0]], np.delete(samples, alphas, 0)) if alphas else (None, samples)
+    )
     premultiplied = bool(alphas) and extras[alphas[0]] == EXTRASAMPLE.ASSOCALPHA
-    grey = grey_over_white(_colours(bands, page), alpha, premultiplied)
+    shown = on_white(_colours(bands, page, colour), colour, alpha, premultiplied)
     if (text := page.tags.valueof("GDAL_NODATA")) is not None:
         with np.errstate(over="ignore"):
             is_no_data = bands == float(str(text).replace(",", "."))
         # Without a sign, the value is also an ordinary level of any one band.
-        missing = is_no_data.all(2) if bands.dtype.kind == "u" else is_no_data.any(2)
+        missing = is_no_data.all(0) if bands.dtype.kind == "u" else is_no_data.any(0)
         if missing.any():
-            return np.where(missing, np.nan, grey.astype(_float_for(grey)))
-    return grey
+            return np.where(missing, np.nan, shown.astype(_float_for(shown)))
+    return shown
 
 
-def _colours(bands: np.ndarray, page: tifffile.TiffPage) -> np.ndarray:
-    """(H, W, 1 or 3) grey or RGB."""
+def _colours(bands: np.ndarray, page: tifffile.TiffPage, colour: bool) -> np.ndarray:
+    """Grey or RGB; with ``colour``, any further bands too."""
     kind = page.photometric
     if kind == PHOTOMETRIC.PALETTE and page.colormap is not None:
         table = page.colormap >> 8 if page.colormap.max() > 255 else page.colormap
-        return table.T.astype(np.uint8)[bands[..., 0].astype(np.intp)]
+        return table.astype(np.uint8)[:, bands[0].astype(np.intp)]
     if page.bitspersample in (1, 2, 4):
         bands = bands.astype(np.uint8) * np.uint8(255 // (2**page.bitspersample - 1))
     white = np.iinfo(bands.dtype).max if bands.dtype.kind == "u" else 1
     # JPEG's decoder has already turned YCbCr into RGB.
     if kind == PHOTOMETRIC.RGB or (kind == PHOTOMETRIC.YCBCR and page.compression in JPEG):
-        return bands[..., :3]
-    if kind == PHOTOMETRIC.SEPARATED and bands.shape[2] >= 4:
+        return bands if colour else bands[:3]
+    if kind == PHOTOMETRIC.SEPARATED and len(bands) >= 4:
         paper = white - bands.astype(_float_for(bands))
-        return paper[..., :3] * paper[..., 3:4] / white
+        return paper[:3] * paper[3] / white
     if kind == PHOTOMETRIC.MINISWHITE:
-        return white - bands[..., :1].astype(_float_for(bands))
-    if kind == PHOTOMETRIC.MINISBLACK and bands.shape[2] > 2:
-        return bands.mean(2, _float_for(bands), keepdims=True)
-    return bands[..., :1]  # which in YCbCr and Lab is the brightness
+        return white - bands[:1].astype(_float_for(bands))
+    if kind == PHOTOMETRIC.MINISBLACK and (colour or len(bands) > 2):
+        return bands if colour else _mean(bands)
+    if colour and kind in PIL_MODES and len(bands) >= 3:
+        raw = (bands[:3] // (1 + white // 256)).astype(np.uint8).transpose(1, 2, 0).tobytes()
+        picture = Image.frombytes(PIL_MODES[kind], (bands.shape[2], bands.shape[1]), raw)
+        return pixels_of(picture, colour)
+    return bands[:1]  # which in YCbCr and Lab is the brightness
+
+
+def _mean(bands: np.ndarray) -> np.ndarray:
+    return bands if len(bands) == 1 else bands.mean(0, _float_for(bands), keepdims=True)
 
 
 def _float_for(pixels: np.ndarray) -> np.dtype:

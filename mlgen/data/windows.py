@@ -9,7 +9,7 @@ from torch import Tensor
 from mlgen.core.errors import InputError
 from mlgen.core.images.outliers import in_windows
 from mlgen.core.images.patches import Size, format_size
-from mlgen.templates.backgrounds.photographs import Photographs, grey_levels
+from mlgen.templates.backgrounds.photographs import Photographs, levels_of
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ def random_windows(
     sources = order[torch.arange(count) % len(order)].sort().values
     patches = []
     for index, share in zip(*(v.tolist() for v in sources.unique(return_counts=True)), strict=True):
-        pixels = grey_levels(photographs[index], index).float()
+        pixels = levels_of(photographs[index], index)[0].float()
         name = photographs.paths[index] if hasattr(photographs, "paths") else "a photograph"
         if pixels.shape[0] < size[0] or pixels.shape[1] < size[1]:
             raise InputError(f"{name} is smaller than a patch of {format_size(size)}; remove it")
@@ -42,5 +42,5 @@ def random_windows(
 
 def digests(photographs: Photographs) -> set[bytes]:
     """One for each distinct picture, whatever its file is called."""
-    pictures = (grey_levels(photographs[i], i).round().numpy() for i in range(len(photographs)))
+    pictures = (levels_of(photographs[i], i).round().numpy() for i in range(len(photographs)))
     return {hashlib.sha256(picture.tobytes()).digest() for picture in pictures}

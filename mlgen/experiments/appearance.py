@@ -2,10 +2,10 @@
 
 import torch
 
+from mlgen.core.seeds import seeded
 from mlgen.experiments.study import PAPER_BACKGROUNDS, Findings, Fitted, Study
 from mlgen.reporting.galleries import Section, gallery, template_section
 from mlgen.templates.models.mixture import TemplateMixture
-from mlgen.templates.models.sampling import seeded
 from mlgen.templates.scoring.variance import FIELDS
 from mlgen.templates.sphere import correlations
 
@@ -23,7 +23,11 @@ class Eyes(Study):
         title = f"Templates under the {fitted.background.name} background"
         sections = [self.examples(), template_section(model, title)]
         for name, background in fitted.backgrounds.items():
-            sample = background.sample(16, (1, *model.size), seeded(fitted.options.seed))
+            sample = background.sample(
+                16,
+                (model.channels, *model.extractor.pixels(model.size)),
+                seeded(fitted.options.seed),
+            )
             sections.append(Section(f"Background: {name}", sample.patches, columns=16))
         return Findings(figure=gallery(sections))
 

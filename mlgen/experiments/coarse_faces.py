@@ -3,17 +3,18 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mlgen.core.errors import InputError
 from mlgen.core.images.outliers import filled
 from mlgen.core.images.patches import Size, format_size
+from mlgen.core.seeds import seeded
 from mlgen.experiments.study import Findings, Fitted, Study
 from mlgen.reporting.galleries import Section, gallery, template_section
-from mlgen.templates.backgrounds.photographs import Photographs, grey_levels
-from mlgen.templates.front_ends.extractor import Downsample
-from mlgen.templates.models.sampling import seeded
+from mlgen.templates.backgrounds.photographs import Photographs, levels_of
+from mlgen.templates.front_ends.resizing import Downsample
 from mlgen.templates.sphere import correlations
 
 N_SAMPLES = 16
@@ -34,7 +35,10 @@ class CoarseFaces(Study):
         templates = torch.cat([model.templates[chosen], model.templates])
         targets = torch.cat([wanted, wanted.new_ones(len(model.templates))])
         found = search(
-            self.library, templates, targets, model.background_shape(model.patch_size)[1:]
+            self.library,
+            templates,
+            targets,
+            model.extractor.for_windows(model.size, model.patch_size)[1][1:],
         )
         captions = [f"s = {correlation:.2f}" for correlation in found.correlations.tolist()]
         sections = [
@@ -71,7 +75,7 @@ def search(library: Photographs, templates: Tensor, targets: Tensor, smallest: S
     best = torch.full_like(targets, torch.inf)
     windows = [torch.empty(0)] * len(targets)
     for pixels, (down, across) in _scaled(library, smallest, (height, width)):
-        coarse = Downsample((pixels.shape[1] // down, pixels.shape[2] // across))(pixels)
+        coarse = Downsample((pixels.shape[1] // down, pixels.shape[2] // across))(pixels[None])[0]
         places = coarse[0].unfold(0, height, 1).unfold(1, width, 1)
         values = correlations(templates, places.flatten(0, 1)[:, None])
         errors, nearest = (values - targets[:, None]).abs().min(1)
@@ -79,7 +83,7 @@ def search(library: Photographs, templates: Tensor, targets: Tensor, smallest: S
             y, x = divmod(int(nearest[index]), places.shape[1])
             window = pixels[:, y * down : (y + height) * down, x * across : (x + width) * across]
             windows[index], best[index] = (
-                Downsample(smallest)(window),
+                Downsample(smallest)(window[None])[0],
                 values[index, nearest[index]],
             )
     if best.isinf().any():
@@ -92,8 +96,8 @@ def search(library: Photographs, templates: Tensor, targets: Tensor, smallest: S
 def _scaled(library: Photographs, smallest: Size, size: Size) -> Iterator[tuple[Tensor, Size]]:
     """Each photograph, cropped for each of a range of whole reductions (down, across)."""
     for index in range(0, len(library), -(-len(library) // MAX_LIBRARY)):
-        grey = grey_levels(library[index], index)
-        pixels = torch.from_numpy(filled(grey.numpy(), grey.isnan().numpy()))[None]
+        grey = levels_of(library[index], index).numpy()
+        pixels = torch.from_numpy(filled(grey, np.isnan(grey[0])))
         height, width = pixels.shape[1:]
         down, across = (-(-fine // coarse) for fine, coarse in zip(smallest, size, strict=True))
         while height // down >= size[0] and width // across >= size[1]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from mlgen.compositions.inference.parses import Parse
 from mlgen.compositions.library import CompositionLibrary
 from mlgen.core.images.patches import Patches
+from mlgen.core.seeds import seeded_numpy
 from mlgen.data.letters import LETTERS, render_letters
 from mlgen.experiments.study import Findings
 
@@ -85,7 +86,7 @@ class Digits(LibraryStudy):
 
     def _accuracy(self, features: np.ndarray, count: int) -> float:
         """On all the images that were not labelled, as a mean over draws of the labelled ones."""
-        random, scores = np.random.default_rng(0), []
+        random, scores = seeded_numpy(0), []
         classes = [np.flatnonzero(self.labels == label) for label in np.unique(self.labels)]
         for _ in range(LABEL_DRAWS):
             known = np.concatenate([random.choice(rows, count, replace=False) for rows in classes])

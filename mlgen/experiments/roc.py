@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from mlgen.core.errors import InputError
 from mlgen.core.images.patches import as_patches
+from mlgen.core.seeds import seeded
 from mlgen.data.faces.parts import Crops
 from mlgen.data.windows import RandomWindows
 from mlgen.experiments.gaussian_mixture import TiedGaussians
@@ -21,7 +22,6 @@ from mlgen.experiments.study import PAPER_BACKGROUNDS, Findings, Fitted, Study
 from mlgen.reporting.figures import panels
 from mlgen.templates.backgrounds.interface import Background, Recorded, draw_for_fitting
 from mlgen.templates.models.principal import PrincipalTemplates
-from mlgen.templates.models.sampling import seeded
 
 # All are reported, so that the baseline is seen at its best. Templates come from the middle one.
 SHRINKAGES = (0.1, 0.5, 0.9)

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mlgen.core.seeds import seeded_numpy
+
 FALSE_ALARMS = 0.01
 N_RESAMPLES = 1000
 
@@ -29,7 +31,7 @@ class Curve:
 
     def summary(self, seed: int) -> dict[str, float | list[float]]:
         """The AUC and the miss rate, with 95% intervals from resampling people and photographs."""
-        rng, rates = np.random.default_rng(seed), self.false_alarms()
+        rng, rates = seeded_numpy(seed), self.false_alarms()
         _, person = np.unique(self.people, return_inverse=True)
         _, sizes = np.unique(self.photographs, return_counts=True)
         people, photographs = (
@@ -51,4 +53,4 @@ class Curve:
 def folds_by_person(people: np.ndarray, count: int, seed: int) -> np.ndarray:
     """Each item's fold. All of a person's items share one."""
     distinct, person = np.unique(people, return_inverse=True)
-    return (np.random.default_rng(seed).permutation(len(distinct)) % count)[person]
+    return (seeded_numpy(seed).permutation(len(distinct)) % count)[person]

@@ -58,6 +58,6 @@ class Study:
 
     def examples(self, count: int = 16) -> Section:
         """Training patches from across the set."""
-        shown = self.patches.select(self.patches.spread(count)).unstacked()
+        shown = self.patches.some(count).unstacked()
         title = f"Training patches ({len(shown)} of {len(self.patches):,})"
         return Section(title, shown, columns=16)

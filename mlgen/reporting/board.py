@@ -6,11 +6,12 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
-from torch import Tensor
+from PIL import Image
 from torch.utils.tensorboard import SummaryWriter
 
-from mlgen.reporting.figures import densities_figure, image_grid, pose_priors_figure
+from mlgen.reporting.figures import densities_figure, pose_priors_figure
 from mlgen.templates.fitting.em import EM, Iteration
 
 EVENT_FILES = "events.out.tfevents.*"
@@ -37,24 +38,21 @@ class Board:
         for name in ("weights", "rates", "sigmas"):
             values = getattr(parameters, name)[:MAX_CURVES].tolist()
             scalars |= {f"{name}/{m:02d}": value for m, value in enumerate(values)}
-        for name, grid, priors in (
-            ("scale", poses.scales, parameters.scale_priors),
-            ("rotation", poses.rotations, parameters.rotation_priors),
-        ):
+        for (name, priors), grid in zip(parameters.priors.items(), poses.axes, strict=False):
             overall = zip(grid[:MAX_CURVES], (parameters.weights @ priors).tolist(), strict=False)
-            scalars |= {f"pose_priors/{name}_{value:g}": prior for value, prior in overall}
+            scalars |= {f"pose_priors/{name.removesuffix('priors')}{v:g}": p for v, p in overall}
         self.scalars(scalars)
 
         count = len(result.log_ratios)
         if count <= 10 or count % 10 == 0 or iteration.ends_stage:
-            self.picture("templates", image_grid(em.snapshot().pictures))
+            self.picture("templates", em.snapshot().picture())
 
     def record_fit(self, em: EM) -> None:
         """Draw the finished model."""
         model = em.model
         parameters = model.get_parameters().map(lambda value: value.detach().cpu())
-        figure = densities_figure(parameters, em.matches(MAX_MATCHES), em.background_sample)
-        self.picture("final/templates", image_grid(model.pictures))
+        figure = densities_figure(parameters, em.matches(MAX_MATCHES), em.data.background_sample)
+        self.picture("final/templates", model.picture())
         self.picture("final/correlations", figure)
         if len(model.poses.warps) > 1:
             self.picture("final/pose_priors", pose_priors_figure(parameters, model.poses))
@@ -63,11 +61,13 @@ class Board:
         for tag, value in values.items():
             self.writer.add_scalar(tag, value, self.step)
 
-    def picture(self, tag: str, picture: Tensor | Figure) -> None:
+    def picture(self, tag: str, picture: Image.Image | Figure) -> None:
         if isinstance(picture, Figure):
             self.writer.add_figure(tag, picture, self.step, close=False)
         else:
-            self.writer.add_image(tag, picture, self.step, dataformats="HW")
+            self.writer.add_image(
+                tag, np.array(picture.convert("RGB")), self.step, dataformats="HWC"
+            )
 
     def text(self, tag: str, text: str) -> None:
         # TensorBoard renders Markdown; an indented block shows every character as it is.

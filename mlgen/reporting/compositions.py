@@ -1,4 +1,4 @@
-"""Pictures of a library: its layers, one composition's tree, and samples."""
+"""Pictures of a library: one composition's tree, and samples."""
 
 import math
 from collections.abc import Sequence
@@ -7,37 +7,22 @@ import numpy as np
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.patches import Ellipse, Rectangle
+from matplotlib.patches import Ellipse
 from torch import Tensor
 
 from mlgen.compositions.library import CompositionLibrary
+from mlgen.compositions.model.sheets import sheet
 from mlgen.compositions.model.trees import unroll
-from mlgen.compositions.primitives.sources import Edgels
 from mlgen.compositions.primitives.strokes import draw_primitives, palette
-
-WIDTH_INCHES = 10.0
-TITLE_INCHES = 0.35
-Drawing = tuple[Tensor, Tensor, Tensor]  # positions, types and opacities
-
-
-def library_figure(library: CompositionLibrary, layers: Sequence[int] | None = None) -> Figure:
-    """Each composition as its expected primitives, darker where likelier. Layers count from 1."""
-    sections = []
-    for number in layers or range(1, len(library.layers) + 1):
-        leaves = unroll(library.layers[:number])[-1]
-        title = f"Layer {number}: {len(leaves.weights)} compositions"
-        columns = max(7, 18 - 4 * (number - 1)) if number < len(library.layers) else 8
-        # Stretched, as the products of presences fade with depth.
-        weights = leaves.weights / leaves.weights.amax(1, keepdim=True)
-        sections.append(
-            (title, list(zip(leaves.means, leaves.kinds, weights, strict=True)), columns)
-        )
-    return _sheet(library, sections)
 
 
 def samples_figure(library: CompositionLibrary, samples: Sequence[Tensor]) -> Figure:
     drawings = [(rows[:, :2], rows[:, 2], torch.ones(len(rows))) for rows in samples]
-    return _sheet(library, [("Samples", drawings, max(6, math.isqrt(len(samples))))])
+    return sheet(
+        library.layers,
+        library.primitives,
+        [("Samples", drawings, max(6, math.isqrt(len(samples))))],
+    )
 
 
 def tree_figure(library: CompositionLibrary, composition: int | None = None) -> Figure:
@@ -97,45 +82,3 @@ def _draw_composition(axis: Axes, library: CompositionLibrary, number: int, inde
     axis.invert_yaxis()
     axis.tick_params(labelsize=8)
     return int(layer.types[index, opened].argmax())
-
-
-def _sheet(
-    library: CompositionLibrary, sections: Sequence[tuple[str, Sequence[Drawing], int]]
-) -> Figure:
-    """Numbered cells under titles. The cells of a section share one scale."""
-    heights = [
-        math.ceil(len(drawings) / columns) * WIDTH_INCHES / columns + TITLE_INCHES
-        for _, drawings, columns in sections
-    ]
-    figure, top = Figure((WIDTH_INCHES, sum(heights))), sum(heights)
-    for (title, drawings, columns), height in zip(sections, heights, strict=True):
-        figure.text(0.005, (top - 0.25) / sum(heights), title, fontsize=11)
-        top -= height
-        axis = figure.add_axes((0, top / sum(heights), 1, (height - TITLE_INCHES) / sum(heights)))
-        seen = [
-            xy[opacity > 0.1] if (opacity > 0.1).any() else torch.zeros(1, 2)
-            for xy, _, opacity in drawings
-        ]
-        sizes = torch.tensor([float((xy.amax(0) - xy.amin(0)).max()) for xy in seen])
-        cell = 1.05 * float(sizes.max()) + 2 * library.layers[0].scale.spread
-        moved = []
-        for index, (xy, types, opacity) in enumerate(drawings):
-            corner = cell * torch.tensor(divmod(index, columns)).flip(0)
-            middle = (seen[index].amax(0) + seen[index].amin(0)) / 2
-            moved.append(
-                (
-                    (xy - middle + corner + cell / 2)[opacity > 0],
-                    types[opacity > 0],
-                    opacity[opacity > 0],
-                )
-            )
-            if not isinstance(library.primitives, Edgels):  # dots do not show where a cell ends
-                frame = Rectangle(tuple(corner.tolist()), cell, cell, fill=False, edgecolor="0.85")
-                axis.add_patch(frame)
-            x, y = (corner + 0.03 * cell).tolist()
-            axis.text(x, y, str(index), fontsize=6, color="C0", va="top")
-        xy, types, opacity = map(torch.cat, zip(*moved, strict=True))
-        draw_primitives(axis, library.primitives, xy, types, opacity)
-        axis.set(xlim=(0, columns * cell), ylim=(math.ceil(len(drawings) / columns) * cell, 0))
-        axis.set_axis_off()
-    return figure

@@ -1,6 +1,5 @@
 """Pictures of a mixture. None of them touches pyplot's global state."""
 
-import io
 import math
 from functools import partial
 from pathlib import Path
@@ -10,51 +9,21 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
-from torch import Tensor
-from torch.nn.functional import pad
 
 from mlgen.core.files import write_atomically
+from mlgen.core.images.pictures import encoded
 from mlgen.templates.backgrounds.interface import BackgroundSample
 from mlgen.templates.poses.table import Poses
+from mlgen.templates.scoring.densities import background_log_density, feature_log_density
 from mlgen.templates.scoring.parameters import Parameters
 from mlgen.templates.scoring.reducers import Matches
-from mlgen.templates.scoring.score import background_log_density, feature_log_density
 from mlgen.templates.sphere import correlations
 
-TILE_PIXELS = 96
-GAP = 4
-MAX_GRID_PIXELS = 2048
 MAX_PANELS = 16
 
 
-def image_grid(images: Tensor, columns: int = 8) -> Tensor:
-    """(H, W) in [0, 1]: (n, C, h, w) images, enlarged, and each stretched from black to white."""
-    images = images.detach().cpu().float().mean(1, keepdim=True)
-    columns = max(columns, math.ceil(len(images) ** 0.5))
-    low, high = images.amin((2, 3), keepdim=True), images.amax((2, 3), keepdim=True)
-    images = ((images - low) / (high - low)).nan_to_num(0.5)
-    zoom = max(1, min(TILE_PIXELS, MAX_GRID_PIXELS // columns) // max(images.shape[2:]))
-    images = images.repeat_interleave(zoom, 2).repeat_interleave(zoom, 3)
-    if len(images) == 1:
-        return images[0, 0]
-    columns = min(columns, len(images))
-    tiles = pad(images[:, 0], (GAP, 0, GAP, 0, 0, -len(images) % columns), value=1)
-    grid = tiles.unflatten(0, (-1, columns)).transpose(1, 2).flatten(2).flatten(0, 1)
-    return pad(grid, (0, GAP, 0, GAP), value=1)
-
-
-def save_picture(picture: Tensor | Figure, path: Path) -> None:
-    write_atomically(path, picture_bytes(picture))
-
-
-def picture_bytes(picture: Tensor | Figure) -> bytes:
-    """As a PNG."""
-    buffer = io.BytesIO()
-    if isinstance(picture, Figure):
-        picture.savefig(buffer, format="png", dpi=100)
-    else:
-        Image.fromarray((255 * picture).round().byte().numpy()).save(buffer, "png")
-    return buffer.getvalue()
+def save_picture(picture: Image.Image | Figure, path: Path) -> None:
+    write_atomically(path, encoded(picture))
 
 
 def panels(count: int, columns: int, size: tuple[float, float]) -> tuple[Figure, list[Axes]]:
@@ -95,14 +64,9 @@ def densities_figure(
 
 
 def pose_priors_figure(parameters: Parameters, poses: Poses) -> Figure:
-    figure, axes = panels(2, 2, (3.6, 3.6))
-    for axis, name, values, priors in zip(
-        axes,
-        ("scale", "rotation (degrees)"),
-        (poses.scales, poses.rotations),
-        (parameters.scale_priors, parameters.rotation_priors),
-        strict=True,
-    ):
+    figure, axes = panels(len(parameters.priors), 3, (3.6, 3.6))
+    names, every = ("scale", "rotation (degrees)", "mirrored"), parameters.priors.values()
+    for axis, name, values, priors in zip(axes, names, poses.axes, every, strict=False):
         image = axis.imshow(priors.numpy(), vmin=0, vmax=1, aspect="auto", interpolation="none")
         ticks = range(0, len(values), math.ceil(len(values) / 7))
         axis.set_xticks(ticks, [f"{values[tick]:g}" for tick in ticks])

@@ -4,10 +4,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from mlgen.core.images.pictures import as_picture
+from mlgen.core.images.ranges import stretch
 from mlgen.templates.models.mixture import TemplateMixture
 
 WIDTH_INCHES = 9.0
@@ -27,7 +28,7 @@ class Section:
 def template_section(model: TemplateMixture, title: str = "Templates") -> Section:
     rows = zip(model.rates.tolist(), model.weights.tolist(), strict=True)
     captions = [f"rate {rate:.1f}\nweight {weight:.2f}" for rate, weight in rows]
-    return Section(title, model.templates, captions)
+    return Section(title, model.pictures, captions)
 
 
 def gallery(sections: Sequence[Section]) -> Figure:
@@ -43,9 +44,9 @@ def gallery(sections: Sequence[Section]) -> Figure:
             row, column = divmod(index, section.columns)
             centre, y = (column + 0.5) * cell, 2 * LINE_INCHES + row * _row_inches(section)
             tall, wide = (side * pixel for side in image.shape[1:])
-            grey = image.detach().cpu().to(torch.float64).mean(0).numpy()
+            shown = as_picture(stretch(image.detach().double()))
             extent = (centre - wide / 2, centre + wide / 2, y + tall, y)
-            axis.imshow(grey, "gray", extent=extent, interpolation="nearest", aspect="auto")
+            axis.imshow(shown, "gray", extent=extent, interpolation="nearest", aspect="auto")
             if section.captions:
                 caption = section.captions[index]
                 axis.text(centre, y + tall + 0.04, caption, ha="center", va="top", fontsize=9)

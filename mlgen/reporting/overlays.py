@@ -48,7 +48,7 @@ def _draw(
     """A colour for each child of a root. Primitives in no tree are thin and grey."""
     primitives, points = library.primitives, parse.points
     if not isinstance(primitives, OwnPoints):
-        pixels = image[0].double().numpy()
+        pixels = image.double().mean(0).numpy()
         axis.imshow(np.ma.masked_where(bad_pixels(pixels), pixels), "gray", alpha=0.4)
     else:
         axis.set_aspect("equal", "datalim")

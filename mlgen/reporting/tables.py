@@ -5,14 +5,12 @@ import io
 import itertools
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mlgen.core.files import write_atomically
-from mlgen.data.patch_files import PatchFiles
 from mlgen.templates.scanning.detections import Detections
 from mlgen.templates.scoring.reducers import Matches
 
@@ -24,21 +22,12 @@ def header(fields: Sequence[str]) -> bytes:
     return _encoded([["name", *fields]])
 
 
-def score_rows(files: PatchFiles, matches: Matches) -> bytes:
-    x, y = files.in_original_pixels(matches.x.cpu(), matches.y.cpu())
-    return _rows(files.names, replace(matches, x=x, y=y), SCORE_FIELDS)
-
-
-def detection_rows(name: str, found: Detections) -> bytes:
-    return _rows([name] * len(found), found, DETECTION_FIELDS)
-
-
 def read_log_ratios(path: Path) -> np.ndarray:
     with path.open(encoding="utf-8", newline="") as file:
         return np.fromiter((row[1] for row in itertools.islice(csv.reader(file), 1, None)), float)
 
 
-def _rows(names: Sequence[str], results: Matches | Detections, fields: Sequence[str]) -> bytes:
+def csv_rows(names: Sequence[str], results: Matches | Detections, fields: Sequence[str]) -> bytes:
     columns = ([f"{n:.8g}" for n in getattr(results, field).tolist()] for field in fields)
     return _encoded(zip(map(as_text, names), *columns, strict=True))
 

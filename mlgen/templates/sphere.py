@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-IMAGE = (-3, -2, -1)
+from mlgen.core.images.ranges import IMAGE
 
 
 def inverse_norm(energy: Tensor, floor: float = 1e-30) -> Tensor:

@@ -31,17 +31,17 @@ def measure(name: str, settings: Settings) -> Iterator[Result]:
     options = mlgen.FitOptions(max_iter=WARM_UP, tol=0, device=device)
     first = mlgen.EM(workload.model(), patches, IID(), options)
     first.finish()
-    model, layout = first.model, first.layout
+    model, chunks = first.model, first.data.chunks
 
     for background, schedule in CASES if name in ("noses", "natural") else CASES[:1]:
         case = (workload, patches, model.templates.detach(), background, schedule, settings)
         jobs = {
             "iteration": _iteration(*case, "fused"),
-            "unpadded products": unpadded_products(layout),
+            "unpadded products": unpadded_products(chunks),
         }
         if plain := isinstance(background, IID):
             jobs |= {
-                "padded products": padded_products(layout),
+                "padded products": padded_products(chunks),
                 "torch path": _iteration(*case, "torch"),
             }
         if name == "eyes":

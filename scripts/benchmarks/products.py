@@ -6,29 +6,29 @@ import torch
 
 from benchmarks.timing import Job, seconds
 from mlgen.core.guest import plain_torch
-from mlgen.templates.scoring.chunks import Layout
+from mlgen.templates.scoring.chunks import Chunks
 
 BLOCKS = {"cpu": (256, 1024, 4096, 16384), "cuda": (2**14, 2**17, 2**20)}
 
 
-def padded_products(layout: Layout) -> Job:
+def padded_products(chunks: Chunks) -> Job:
     """As the torch path multiplies: every warp on one canvas, at every place of the smallest."""
-    windows = sum(math.prod(layout.n_places(g.size)) * len(g) for g in layout.patches.groups)
-    return _products(layout, windows, math.prod(layout.warps.canvas))
+    windows = sum(math.prod(chunks.places.count(g.size)) * len(g) for g in chunks.patches.groups)
+    return _products(chunks, windows, math.prod(chunks.places.warps.canvas))
 
 
-def unpadded_products(layout: Layout) -> Job:
+def unpadded_products(chunks: Chunks) -> Job:
     """The arithmetic of each warp's own pixels at its own places, in matrices of the best shape."""
-    supports, work = layout.warps.support.sum((1, 2)).cpu().numpy(), 0
-    for group in layout.patches.groups:
-        work += len(group) * int(supports @ layout.places_by_warp(group.size))
-    pixels = math.prod(layout.warps.size)
-    return _products(layout, work // (pixels * len(supports)), pixels)
+    supports, work = chunks.places.warps.support.sum((1, 2)).cpu().numpy(), 0
+    for group in chunks.patches.groups:
+        work += len(group) * int(supports[chunks.places.windows(group.size).warp].sum())
+    pixels = math.prod(chunks.places.warps.size)
+    return _products(chunks, work // (pixels * len(supports)), pixels)
 
 
-def _products(layout: Layout, n_windows: int, length: int) -> Job:
+def _products(chunks: Chunks, n_windows: int, length: int) -> Job:
     """Filters by windows, then weights by windows, in the blocks and order that are fastest."""
-    device, n_filters = layout.device, layout.n_templates * len(layout.warps.boxes)
+    device, n_filters = chunks.device, chunks.n_templates * len(chunks.places.warps.boxes)
 
     def matrix(rows: int, columns: int, transposed: bool) -> torch.Tensor:
         if transposed:

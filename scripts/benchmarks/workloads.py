@@ -8,9 +8,9 @@ import torch
 import mlgen
 from benchmarks.timing import Settings
 from mlgen.core.images.patches import Patches, Size, format_size
+from mlgen.core.seeds import seeded
 from mlgen.data.windows import random_windows
 from mlgen.templates.backgrounds.photographs import bundled_photographs
-from mlgen.templates.models.sampling import seeded
 
 
 @dataclass(frozen=True)

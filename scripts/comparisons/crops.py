@@ -10,17 +10,18 @@ from sklearn.svm import LinearSVC
 from torch import Tensor
 
 from comparisons.tasks import Split
-from mlgen.core.images.patches import Size, resize
+from mlgen.core.images.patches import Size
+from mlgen.core.images.resizing import resize
+from mlgen.core.seeds import seeded
 from mlgen.data.windows import random_windows
 from mlgen.experiments.roc_curves import FALSE_ALARMS
-from mlgen.templates.backgrounds.interface import Background, Clutter, DrawnOnce, Natural
+from mlgen.templates.backgrounds.interface import Background, DrawnOnce
+from mlgen.templates.backgrounds.photographic import Clutter, Natural
 from mlgen.templates.backgrounds.photographs import Photographs
 from mlgen.templates.fitting.em import EM
 from mlgen.templates.fitting.options import FitOptions
-from mlgen.templates.front_ends.gradients import OrientedGradients
 from mlgen.templates.models.detector import Detector
 from mlgen.templates.models.mixture import TemplateMixture
-from mlgen.templates.models.sampling import seeded
 
 Scores = Callable[[Tensor], np.ndarray]
 
@@ -38,7 +39,7 @@ class Methods:
         self.hog = cache(_hog)  # tensors hash by identity
 
     def train(self, crops: Tensor) -> dict[str, Scores]:
-        resolution = OrientedGradients.for_crops(self.size).resolution
+        resolution = (blank := Detector(size=self.size)).extractor.pixels(blank.size)
         published = partial(TemplateMixture, 8, self.size, one_sided=False)
         return {
             "correlation": _fit(published(), crops, self.natural, "distinct"),

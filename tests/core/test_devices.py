@@ -16,17 +16,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import mlgen
 from mlgen import Poses
 from mlgen.core.devices import resolve_device, sum_into
-from mlgen.core.images.patches import as_patches, resize
+from mlgen.core.images.patches import as_patches
+from mlgen.core.images.resizing import resize
 from mlgen.core.ranks import PeerLostError, Ranks
 from mlgen.templates.backgrounds.interface import BackgroundSample
 from mlgen.templates.fitting import start
-from mlgen.templates.fitting.registration import register
+from mlgen.templates.fitting.registration import Registrar
 from mlgen.templates.fitting.steps.m_step import m_step
 from mlgen.templates.fitting.steps.mini_batches import blend
-from mlgen.templates.kernels.choice import TorchKernel
-from mlgen.templates.scoring import reducers as inference
-from mlgen.templates.scoring.chunks import Layout
-from mlgen.templates.scoring.terms import Coefficients
+from mlgen.templates.kernels.plain import TorchKernel
+from mlgen.templates.poses.placements import cut_at
+from mlgen.templates.poses.places import Places
+from mlgen.templates.scoring import reducers
+from mlgen.templates.scoring.chunks import Chunks
 
 META = torch.device("meta")
 
@@ -52,22 +54,23 @@ def test_no_tensor_is_left_on_the_cpu(poses, sizes):
     with elsewhere(), torch.no_grad():
         parameters = model.get_parameters().map(lambda value: value.detach().to(META))
         with_null = replace(parameters, null=null.to(META))
-        layout = Layout(patches, model.warps, 3, 1, META, torch.float32, chunk_size=2)
-        kernel = TorchKernel(layout)
+        places = Places(model.warps.to(META), 1, patches.smallest)
+        chunks = Chunks(patches, places, 3, torch.float32, 2, mlgen.Memory())
         statistics, with_variance = (
-            kernel.statistics(Coefficients.of(each, layout), layout)
+            TorchKernel(chunks).statistics(*model.scoring(each, chunks), chunks)
             for each in (parameters, with_null)
         )
-        best = inference.best_matches(parameters, layout)
-        where = register(parameters.templates, kernel).where
+        scoring = model.scoring(parameters, chunks)
+        where = Registrar(TorchKernel, 0, chunks).register(parameters.templates).where
+        blended = blend(with_null, m_step(with_null, with_variance, places, 0), 0.5)
         results = [
-            *m_step(parameters, statistics, layout).as_dict().values(),
-            *m_step(parameters, statistics, layout, move_templates=False).as_dict().values(),
-            *vars(blend(with_null, m_step(with_null, with_variance, layout), 0.5)).values(),
-            *vars(best).values(),
-            inference.posterior(parameters, layout).joint,
-            inference.cut_at(patches, where, (8, 8)),
-            inference.cut_at(patches, start._most_contrast(layout), (8, 8)),
+            *m_step(parameters, statistics, places, 0).as_dict().values(),
+            *m_step(parameters, statistics, places, 0, move_templates=False).as_dict().values(),
+            *blended.as_dict().values(),
+            *vars(reducers.best_matches(*scoring, chunks)).values(),
+            reducers.posterior(*scoring, chunks).joint,
+            cut_at(patches, where, (8, 8)),
+            cut_at(patches, start._most_contrast(chunks), (8, 8)),
             BackgroundSample(torch.rand(5, 1, 8, 8)).sigmas(parameters.templates),
             torch.func.functional_call(model, parameters.as_dict(), (patches,)),
         ]

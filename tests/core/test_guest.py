@@ -1,13 +1,11 @@
 """mlgen inside someone else's torch program."""
 
-import copy
 import io
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -19,7 +17,6 @@ from torch import nn
 import mlgen
 from mlgen.backgrounds import GRF, IID, Clutter
 from mlgen.core.guest import plain_torch
-from mlgen.templates.front_ends.extractor import FrontEnd
 
 RELEASED = HERE / "0.2.0"
 INPUTS = dict(np.load(RELEASED / "inputs.npz"))
@@ -209,35 +206,9 @@ def test_checksums_are_written_whatever_torch_was_told_and_not_demanded(tmp_path
         mlgen.load(path)
 
 
-@dataclass(frozen=True)
-class Root(FrontEnd):
-    def __call__(self, pixels):
-        return pixels.double().sqrt()
-
-    def apply(self, patches):
-        return patches.map(self)
-
-
-def test_what_would_come_back_as_another_model_is_not_saved(faces, tmp_path):
+def test_what_would_come_back_as_another_model_is_not_saved(tmp_path):
     class Mine(mlgen.TemplateMixture):
         pass
 
-    custom = mlgen.TemplateMixture(2, (25, 25), front_end=Root())
-    for model, name in ((custom, "Root"), (Mine(2, (25, 25)), "Mine")):
-        with pytest.raises(mlgen.InputError, match=name):
-            mlgen.save(model, tmp_path / "a.pt")
-    with pytest.raises(mlgen.InputError, match="Root"):
-        mlgen.TemplateMixture(2, (25, 25)).load_state_dict(custom.state_dict())
-    (again := custom.untrained(2)).load_state_dict(custom.state_dict())
-    assert torch.equal(again(faces[:3]), custom(faces[:3]))
-
-
-def test_a_mixture_over_gradients_comes_back_with_what_its_front_end_learned(faces, tmp_path):
-    detector = mlgen.Detector(size=(25, 25))
-    model = mlgen.TemplateMixture(2, detector.size, channels=8, front_end=detector.front_end)
-    blank = copy.deepcopy(model)
-    mlgen.fit(model, faces[:20], GRF(1), max_iter=2)
-    mlgen.save(model, tmp_path / "a.pt")
-    blank.load_state_dict(model.state_dict())
-    for again in (mlgen.load(tmp_path / "a.pt"), blank):
-        assert torch.equal(again(faces[20:25]), model(faces[20:25]))
+    with pytest.raises(mlgen.InputError, match="Mine"):
+        mlgen.save(Mine(2, (25, 25)), tmp_path / "a.pt")

@@ -12,7 +12,8 @@ from skimage import data
 from sklearn.metrics import roc_auc_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from mlgen.cli.main import COMPOSE_EXPERIMENTS, config_folder
+from mlgen.cli.main import config_folder
+from mlgen.cli.schema import owner_of
 from mlgen.experiments.coarse_faces import search
 from mlgen.experiments.gaussian_mixture import TiedGaussians
 from mlgen.experiments.roc_curves import Curve, folds_by_person, outscored
@@ -41,7 +42,7 @@ def metrics(folder="run"):
     return json.loads(Path(folder, "metrics.json").read_text())
 
 
-@pytest.mark.parametrize("name", sorted(EXPERIMENTS - set(COMPOSE_EXPERIMENTS)))
+@pytest.mark.parametrize("name", sorted(name for name in EXPERIMENTS if owner_of(name) == "train"))
 def test_a_small_version_of_every_experiment(command, root, face_folder, name, device):
     faces = [] if name == "natural_patches" else [f"data.root={root}"]
     settings = [*faces, *SMALL[name].split(), f"device={device}"]

@@ -205,7 +205,7 @@ def test_the_exact_step_ends_where_the_true_likelihood_is_stationary(faces, pose
     options = mlgen.FitOptions(schedule="exact", shrinkage=0.5, tol=1e-9, max_iter=300)
     em = mlgen.EM(model, patches, GRF(2), options)
     curve = em.finish().history[-1].log_ratios
-    background = em.background_sample.patches.flatten(1).double()
+    background = em.data.background_sample.patches.flatten(1).double()
     moment = 0.5 * background.T @ background / len(background) + 0.5 * torch.eye(81) / 81
 
     def slope(templates):

@@ -9,7 +9,7 @@ from planted import pair_up, plant
 import mlgen
 from mlgen import Poses
 from mlgen.backgrounds import GRF, IID, Clutter, Natural
-from mlgen.templates.scoring.score import MAX_RATE, solve_rate
+from mlgen.templates.scoring.densities import MAX_RATE, solve_rate
 from mlgen.templates.sphere import correlations
 
 POSE_SETS = {

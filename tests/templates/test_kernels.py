@@ -12,23 +12,24 @@ import oracle
 import pytest
 import torch
 from conftest import needs_cuda
-from kernel_cases import cases, check, layout_of, statistics, windows
+from kernel_cases import cases, check, chunks_of, statistics, windows
 from planted import random_model
 from scipy.special import softmax
 
 import mlgen
 from mlgen import Memory, Poses
-from mlgen.templates.fitting.registration import register
-from mlgen.templates.kernels.choice import TorchKernel, choose_kernel
+from mlgen.templates.fitting.registration import Registrar
+from mlgen.templates.kernels.choice import choose_kernel
 from mlgen.templates.kernels.cpu import geometry, products, tasks
 from mlgen.templates.kernels.cpu import kernel as cpu_kernel
 from mlgen.templates.kernels.cpu.kernel import CpuKernel
+from mlgen.templates.kernels.plain import TorchKernel
 
 CASES = cases(7)
 
 
 def fused(device):
-    return choose_kernel("fused", layout_of(*CASES["one pose"][:2], device))
+    return choose_kernel("fused", chunks_of(*CASES["one pose"][:2], device))
 
 
 @pytest.fixture
@@ -109,7 +110,9 @@ def test_the_sparse_product_drops_no_more_than_its_bound(dropped, monkeypatch):
 def test_the_fused_search_finds_torch_s_poses(name, three_threads):
     model, patches, _ = CASES[name]
     found, expected = (
-        register(model.templates.detach(), kind(layout_of(model, patches, dtype=dtype)))
+        Registrar(kind, 0.0, chunks_of(model, patches, dtype=dtype)).register(
+            model.templates.detach()
+        )
         for kind, dtype in ((CpuKernel, torch.float32), (TorchKernel, torch.float64))
     )
     torch.testing.assert_close(found.merit, expected.merit, rtol=0, atol=2e-5)
@@ -153,9 +156,9 @@ def test_a_lone_window_that_is_not_the_whole_patch():
 
 def test_only_float32_on_a_cpu_is_fused_by_default():
     model, patches, _ = CASES["one pose"]
-    assert choose_kernel("auto", layout_of(model, patches)) is CpuKernel
-    assert choose_kernel("auto", layout_of(model, patches, "meta")) is TorchKernel
-    double = layout_of(model, patches, dtype=torch.float64)
+    assert choose_kernel("auto", chunks_of(model, patches)) is CpuKernel
+    assert choose_kernel("auto", chunks_of(model, patches, "meta")) is TorchKernel
+    double = chunks_of(model, patches, dtype=torch.float64)
     assert choose_kernel("auto", double) is TorchKernel
     with pytest.raises(mlgen.InputError, match="float32"):
         choose_kernel("fused", double)
@@ -170,7 +173,7 @@ def test_the_suite_runs_the_cpu_kernel_with_bounds_checks(monkeypatch):
 def test_a_gpu_without_triton_is_told_what_to_do(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.raises(mlgen.InputError, match="needs Triton"):
-        choose_kernel("fused", layout_of(*CASES["one pose"][:2], "meta"))
+        choose_kernel("fused", chunks_of(*CASES["one pose"][:2], "meta"))
 
 
 def test_the_triton_kernel_in_the_interpreter():

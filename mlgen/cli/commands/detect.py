@@ -1,57 +1,56 @@
 """``mlgen detect``"""
 
-import io
 from collections.abc import Iterator
+from dataclasses import replace
 
 from omegaconf import DictConfig
 from torch import Tensor
 
-from mlgen.cli.build import build_source, load_templates
+from mlgen.cli.build import build_source, load_checkpoint
 from mlgen.cli.runs.journal import Entry, Journal, Stream
 from mlgen.cli.schema import DataConfig, DetectConfig
-from mlgen.cli.settings import to_object
 from mlgen.core.devices import resolve_device
 from mlgen.core.errors import InputError
+from mlgen.core.images.pictures import encoded
 from mlgen.data.folders import ImageFolder
-from mlgen.reporting.boxes import boxes_picture
-from mlgen.reporting.tables import DETECTION_FIELDS, detection_rows, header
+from mlgen.reporting.tables import DETECTION_FIELDS, csv_rows, header
 from mlgen.templates.models.mixture import TemplateMixture
-from mlgen.templates.scanning.detections import Detections, Scan
+from mlgen.templates.scanning.detections import Detections, Preview
 from mlgen.templates.scanning.layers import as_image
+from mlgen.templates.scanning.scan import Scan
 
 DETECTIONS = "detections.csv"
+OVERLAY_SIDE = 2048
 
 
 def run(hydra_config: DictConfig) -> None:
     journal = Journal("detect", hydra_config, DetectConfig, [DETECTIONS])
     if journal.progress.finished:
         return
-    config = to_object(journal.settings, DetectConfig)
+    config = journal.config
     scan = Scan(**vars(config.scan))
     if config.overlays < 0:
         raise InputError(f"overlays={config.overlays}: give 0 or more")
-    model = load_templates(config.checkpoint).to(resolve_device(config.device))
-    if not isinstance(model, TemplateMixture):
-        raise InputError(
-            f"{config.checkpoint} holds a PCA model, which cannot scan; use mlgen score"
-        )
-    source = build_source(DataConfig(config.data.path, config.data.key), whole=True)
+    model = load_checkpoint(config.checkpoint, config, TemplateMixture)
+    model.to(resolve_device(config.device))
+    source = build_source(DataConfig(**vars(config.data)), model.channels, whole=True)
     journal.check(model, source)
     # A folder is read twice: a bad file then stops the command before hours of scanning.
     for index in range(journal.progress.done, len(source.folder or ())):
         source.image(index)
     threshold = journal.once("threshold", lambda: _threshold(model, config, scan))
     scanner = model.scanner()
+    columns = [*DETECTION_FIELDS, *["mirrored"] * (len(scan.table(scanner.trained).axes[2]) - 1)]
 
     def entries() -> Iterator[Entry]:
         for (index,) in journal.blocks(1):
-            image = as_image(source.image(index), source.names[index])
+            image = as_image(source.image(index), source.names[index], model.channels)
             found = scanner.detect(image, scan, threshold)[0]
-            rows = detection_rows(source.names[index], found)
+            rows = csv_rows([source.names[index]] * len(found), found, columns)
             shown = {f"{index:05d}.jpg": _jpeg(image, found)} if index < config.overlays else {}
             yield Entry(1, [rows], {"boxes": len(found), "images": bool(found)}, shown)
 
-    journal.write([Stream(lambda _: header(DETECTION_FIELDS))], entries())
+    journal.write([Stream(lambda _: header(columns))], entries())
     totals = journal.progress.totals
     print(
         f"Boxes above a log ratio of {threshold:.1f}: {totals['boxes']}, "
@@ -69,5 +68,6 @@ def _threshold(model: TemplateMixture, config: DetectConfig, scan: Scan) -> floa
 
 
 def _jpeg(image: Tensor, found: Detections) -> bytes:
-    boxes_picture(image, found).save(picture := io.BytesIO(), "jpeg", quality=90)
-    return picture.getvalue()
+    return encoded(
+        replace(found, preview=Preview.of(image, OVERLAY_SIDE)).picture(), "jpeg", quality=90
+    )

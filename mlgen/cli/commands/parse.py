@@ -10,16 +10,15 @@ from typing import Any
 import numpy as np
 from omegaconf import DictConfig
 
-from mlgen.cli.build import build_input, load_library
+from mlgen.cli.build import build_input, load_checkpoint
 from mlgen.cli.runs.journal import Entry, Journal, Stream
 from mlgen.cli.schema import ParseConfig
-from mlgen.cli.settings import to_object
 from mlgen.compositions.inference.parses import Node, Parse
 from mlgen.compositions.library import CompositionLibrary
 from mlgen.core.devices import resolve_device
 from mlgen.core.errors import InputError
+from mlgen.core.images.pictures import encoded
 from mlgen.data.patch_files import PatchFiles
-from mlgen.reporting.figures import picture_bytes
 from mlgen.reporting.overlays import overlay
 
 PARSES, FEATURES = "parses.json", "features.npy"
@@ -30,17 +29,18 @@ def run(hydra_config: DictConfig) -> None:
     journal = Journal("parse", hydra_config, ParseConfig, [PARSES, FEATURES])
     if journal.progress.finished:
         return
-    config = to_object(journal.settings, ParseConfig)
+    config = journal.config
     if config.overlays < 0:
         raise InputError(f"overlays={config.overlays}: give 0 or more")
-    library = load_library(config.checkpoint).to(resolve_device(config.device))
+    library = load_checkpoint(config.checkpoint, config, CompositionLibrary)
+    library.to(resolve_device(config.device))
     source = build_input(journal.as_trained(config.data, library.metadata), library.primitives)
     journal.check(library, source)
 
     def entries() -> Iterator[Entry]:
         for rows in journal.blocks(AT_ONCE):
             files = source.read(rows)
-            gains = (files.original_sizes.double() / files.sizes().clamp(min=1)).tolist()
+            gains = (files.saved_sizes().double() / files.sizes().clamp(min=1)).tolist()
             for row, parse in enumerate(_in_order(library, files, config)):
                 if (index := rows[row]) < journal.progress.done:
                     continue
@@ -52,7 +52,7 @@ def run(hydra_config: DictConfig) -> None:
                 shown = {}
                 if index < config.overlays:
                     figure = overlay(library, files[row], parse, files.names[row])
-                    shown[f"{index:05d}.png"] = picture_bytes(figure)
+                    shown[f"{index:05d}.png"] = encoded(figure)
                 yield Entry(1, parts, {"parsed": bool(parse.trees)}, shown)
 
     width = sum(library.feature_counts)

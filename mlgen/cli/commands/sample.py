@@ -1,9 +1,14 @@
 """``mlgen sample``"""
 
+import io
+from typing import Any
+
+import numpy as np
 import torch
 from matplotlib.figure import Figure
 from omegaconf import DictConfig
-from torch import Tensor
+from PIL import Image
+from torch import nn
 from torch.nn.functional import pad
 
 from mlgen.cli.build import load_checkpoint
@@ -13,9 +18,10 @@ from mlgen.cli.schema import SampleConfig
 from mlgen.cli.settings import read_settings, to_config, to_object
 from mlgen.compositions.library import CompositionLibrary
 from mlgen.core.devices import resolve_device
-from mlgen.core.files import write_array
+from mlgen.core.files import write_atomically
+from mlgen.core.images.pictures import image_grid
 from mlgen.reporting.compositions import samples_figure
-from mlgen.reporting.figures import image_grid, save_picture
+from mlgen.reporting.figures import save_picture
 
 RESULTS = ("samples.npy", "samples.png")
 MAX_PICTURED = 256
@@ -27,8 +33,9 @@ def run(hydra_config: DictConfig) -> None:
     folder = folder_for(record)
     protected = () if began_in(folder, record) else RESULTS  # a requeued job draws them again
     check_folder(folder, protected)
-    model = load_checkpoint(config.checkpoint).to(resolve_device(config.device))
-    picture: Tensor | Figure
+    model: Any = load_checkpoint(config.checkpoint, config, nn.Module)
+    model.to(resolve_device(config.device))
+    picture: Image.Image | Figure
     if isinstance(model, CompositionLibrary):
         tables = [rows.cpu() for rows in model.sample(config.n, config.seed)]
         array = torch.cat([pad(rows, (1, 0), value=index) for index, rows in enumerate(tables)])
@@ -37,6 +44,7 @@ def run(hydra_config: DictConfig) -> None:
         samples = model.sample(config.n, config.seed).cpu()
         array, picture = samples.squeeze(1), image_grid(samples[:MAX_PICTURED], columns=6)
     with claim(folder, protected, record, RESULTS):
-        write_array(folder / "samples.npy", array.float().numpy())
+        np.save(saved := io.BytesIO(), array.float().numpy())
+        write_atomically(folder / "samples.npy", saved.getvalue())
         save_picture(picture, folder / "samples.png")
     print(f"Results: {folder / 'samples.png'} and samples.npy")

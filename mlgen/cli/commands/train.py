@@ -3,59 +3,72 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from mlgen.checkpoints.models import save
-from mlgen.cli.build import build_backgrounds, build_model, build_options, load_templates
+from mlgen.cli.build import build_model, build_options, build_source, load_checkpoint
 from mlgen.cli.launch import process_group
+from mlgen.cli.plug_ins import build_backgrounds
 from mlgen.cli.runs.run import Run
 from mlgen.cli.runs.state import STATE
-from mlgen.cli.runs.training import MixtureTraining, PrincipalTraining
-from mlgen.cli.schema import TrainConfig
+from mlgen.cli.runs.training import VALIDATION, MixtureTraining, PrincipalTraining
+from mlgen.cli.schema import TARGET, TrainConfig, TrainingDataConfig
 from mlgen.cli.settings import Settings, to_object
-from mlgen.cli.studies import background_photographs, build_study
-from mlgen.core.devices import resolve_device
+from mlgen.cli.studies.templates import setup_of
 from mlgen.core.errors import InputError
+from mlgen.core.images.patches import Patches
+from mlgen.core.memory import Memory
 from mlgen.core.ranks import Ranks
+from mlgen.core.seeds import Stream, seeded
 from mlgen.data.folders import ImageFolder
 from mlgen.data.patch_files import fingerprint
 from mlgen.experiments.study import Fitted
-from mlgen.reporting.figures import image_grid, save_picture
+from mlgen.reporting.figures import save_picture
 from mlgen.templates.fitting.em import EM
 from mlgen.templates.fitting.history import StageResult
+from mlgen.templates.fitting.options import FitOptions
 from mlgen.templates.fitting.selection import choose_n_templates
 from mlgen.templates.models.mixture import TemplateMixture
 from mlgen.templates.models.principal import PrincipalTemplates
 
 
-def run(hydra_config: DictConfig) -> None:
+def run(hydra_config: DictConfig) -> float | None:
+    """Returns the held-out log ratio, for a sweeper."""
+    sweeper = HydraConfig.get().sweeper[TARGET]
+    if hydra_config.data.validation is None and not sweeper.endswith("BasicSweeper"):
+        raise InputError(
+            "a sweeper compares held-out log ratios; add data.validation=0.2 or a path"
+        )
     with process_group(hydra_config.device) as ranks:
         if ranks.leads:
-            _lead(hydra_config, ranks)
-        else:
-            _follow(ranks)
+            return _lead(hydra_config, ranks).get(VALIDATION)
+        _follow(ranks)
+        return None
 
 
-def _lead(hydra_config: DictConfig, ranks: Ranks) -> None:
+def _lead(hydra_config: DictConfig, ranks: Ranks) -> dict[str, Any]:
     """Read and check everything first, so that bad input leaves no files behind."""
     this = Run("train", hydra_config, TrainConfig, ("model.pt", "templates.png"))
     if ranks.from_leader(lambda: None if this.already_finished else this.settings) is None:
-        return
+        return this.metrics()
     given = _Input(this.settings, ranks)
-    config, study, state = given.config, given.study, this.state(given.fingerprints)
+    state = this.state(given.fingerprints)
     count, _ = ranks.from_leader(lambda: (_n_templates(this, given), state.history))
     fitted = given.fitted(count)
     training: MixtureTraining | PrincipalTraining
     if isinstance(fitted.model, PrincipalTemplates):
-        training = PrincipalTraining(fitted, study.patches, state)
+        training = PrincipalTraining(fitted, given.patches, given.validation, state)
     else:
-        em = given.em(fitted, state.history)
-        training = MixtureTraining(em, state, config.fit.save_seconds)
+        em = given.em(fitted, state.history, given.validation)
+        training = MixtureTraining(em, state, given.config.fit.save_seconds)
     with this.open(training.step) as board:
         metrics = training.run(this.folder, board)
         save(fitted.model, this.folder / "model.pt")
-        save_picture(image_grid(fitted.model.pictures), this.folder / "templates.png")
-        this.publish(study.examine(fitted), metrics, board)
+        save_picture(fitted.model.picture(), this.folder / "templates.png")
+        this.publish(given.study.examine(fitted), metrics, board)
+    return metrics
 
 
 def _follow(ranks: Ranks) -> None:
@@ -74,12 +87,12 @@ class _Input:
 
     def __init__(self, settings: Settings, ranks: Ranks) -> None:
         self.config = config = to_object(settings, TrainConfig)
-        self.options, self.ranks = build_options(config), ranks
-        resolve_device(self.options.device)
-        photographs = background_photographs(config)
-        self.backgrounds = build_backgrounds(config.background, photographs)
-        self.background = self.backgrounds[config.background.name]
-        self.study = build_study(config, photographs)
+        memory, self.ranks = Memory(**vars(config.memory)), ranks
+        self.options = build_options(FitOptions, config.fit, config, memory=memory)
+        photographs = (setup := setup_of(config)).photographs
+        self.background, self.backgrounds = build_backgrounds(config.background, photographs)
+        self.study = setup.study()
+        self.patches, self.validation = _split(self.study.patches, config.data)
         self.fingerprints = {
             "data": fingerprint(self.study.patches),
             "background": photographs.fingerprint() if isinstance(photographs, ImageFolder) else "",
@@ -93,11 +106,30 @@ class _Input:
         model = build_model(self.config, self.study.patches, count)
         return Fitted(model, self.options, self.background, self.backgrounds)
 
-    def em(self, fitted: Fitted, saved_history: Any) -> EM:
+    def em(self, fitted: Fitted, saved_history: Any, validation: Patches | None = None) -> EM:
         """Only this fit is shared; any further ones of a study are the leader's."""
-        options = replace(self.options, distributed=self.ranks.count > 1)
+        options = replace(self.options, distributed=self.ranks.count > 1, validation=validation)
         history = [StageResult.from_dict(result) for result in saved_history or ()]
-        return EM(fitted.mixture, self.study.patches, self.background, options, history)
+        return EM(fitted.mixture, self.patches, self.background, options, history)
+
+
+def _split(patches: Patches, data: TrainingDataConfig) -> tuple[Patches, Patches | None]:
+    """The patches to learn from, and those that are held out."""
+    if (share := data.validation) is None:
+        return patches, None
+    if isinstance(share, str):
+        return patches, build_source(
+            replace(data, path=share), patches.groups[0].channels
+        ).read_all()
+    if not (isinstance(share, float) and 0 < round(share * len(patches), 0) < len(patches)):
+        raise InputError(
+            f"data.validation={share}: give a path, or a share that leaves patches on both sides"
+        )
+    # Not by the run's seed, so that all the runs of a sweep hold out the same patches.
+    held = torch.randperm(len(patches), generator=seeded(0, Stream.VALIDATION)) < round(
+        share * len(patches)
+    )
+    return patches.select(~held), patches.select(held)
 
 
 def _n_templates(this: Run, given: _Input) -> int:
@@ -107,11 +139,11 @@ def _n_templates(this: Run, given: _Input) -> int:
     if count != "auto":
         raise InputError(f"model.n_templates={count}: give a whole number, or auto")
     if this.source is not None:
-        return len(load_templates(str(this.source / STATE)).templates)
+        return len(load_checkpoint(this.source / STATE, config, TemplateMixture).templates)
     model = build_model(config, study.patches, 1)
     if not isinstance(model, TemplateMixture):
         raise InputError("model.n_templates=auto needs a mixture; give model=pca a number")
-    choice = choose_n_templates(model, study.patches, given.background, given.options)
+    choice = choose_n_templates(model, given.patches, given.background, given.options)
     tried = ", ".join(f"{n}: {value:.2f}" for n, value in choice.log_ratios.items())
     print(f"Held-out log ratio by number of templates: {tried}. Taking {choice.n_templates}.")
     return choice.n_templates

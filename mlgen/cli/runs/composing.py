@@ -14,7 +14,7 @@ from mlgen.compositions.library import CompositionLibrary
 from mlgen.compositions.primitives.sources import Primitives
 from mlgen.core.images.patches import Patches
 from mlgen.reporting.board import Board
-from mlgen.reporting.compositions import library_figure, tree_figure
+from mlgen.reporting.compositions import tree_figure
 from mlgen.reporting.figures import save_picture
 from mlgen.reporting.overlays import parse_sheet
 
@@ -62,11 +62,11 @@ class Composing:
 
     def draw(self, folder: Path, board: Board) -> None:
         library = self.library
-        shown = self.data.select(self.data.spread(PARSES_SHOWN))
+        shown = self.data.some(PARSES_SHOWN)
         parses = library.to(self.learner.device).parse(shown)
         library.cpu()
         figures = (
-            library_figure(library),
+            library.figure(),
             tree_figure(library),
             parse_sheet(library, shown, parses),
         )
@@ -86,7 +86,7 @@ class Composing:
                 }
                 board.scalars({f"{name}/{tag}": value for name, value in values.items()})
                 if step.number % PICTURE_STEPS == 0 or self.learner.search.stage == "done":
-                    figure = library_figure(self.library, [step.layer])
+                    figure = self.library.figure([step.layer])
                     board.picture(f"library/layer_{step.layer}", figure)
                 bar.set_description_str(f"layer {step.layer}, {step.stage}", refresh=False)
                 bar.set_postfix(size=step.size, unmodelled=f"{step.unmodelled:.2f}", refresh=False)

@@ -18,11 +18,10 @@ from omegaconf import DictConfig
 from torch import nn
 from tqdm import tqdm
 
-from mlgen.cli.runs.attempt import resumed_settings, same_settings
-from mlgen.cli.runs.output import check_folder, claim, folder_for
-from mlgen.cli.runs.requeue import is_requeued
+from mlgen.cli.runs.attempt import Attempt
+from mlgen.cli.runs.output import check_folder, claim
 from mlgen.cli.schema import DataConfig
-from mlgen.cli.settings import Settings, folder_is_named, read_settings, to_config, typed_keys
+from mlgen.cli.settings import Settings, typed_keys
 from mlgen.core.errors import InputError
 from mlgen.core.files import write_atomically
 from mlgen.data.results import RUN_MARKER
@@ -61,33 +60,20 @@ class Progress:
     finished: bool = False
 
 
-class Journal:
-    """Making one reads the settings and finds the folder. Nothing is written before ``write``.
+class Journal(Attempt[Progress]):
+    """Nothing is written before ``write``.
 
     Args:
         files: the results' names, in the order of ``write``'s streams.
     """
 
     def __init__(
-        self,
-        command: str,
-        config: DictConfig,
-        schema: type,
-        files: Sequence[str],
+        self, command: str, config: DictConfig, schema: type, files: Sequence[str]
     ) -> None:
-        self.command, self.schema, self.files = command, schema, files
-        self.settings = read_settings(config)
+        self.files = files
+        super().__init__(command, config, schema)
         self.results = [*files, *map(_partial, files), *[OVERLAYS] * (OVERLAYS in self.settings)]
-        self.source: Path | None = None
-        self.progress = Progress(self.settings)
-        if self.settings["resume"] is not None:
-            self._resume(Path(self.settings["resume"]))
-        if self.source is None or folder_is_named():
-            self.folder = folder_for(to_config(self.settings, schema))
-            self._continue_own()
-        else:
-            self.folder = self.source
-        self.in_place = self.source is not None and self.folder.samefile(self.source)
+        self.progress = replace(self.earlier or Progress({}), settings=self.settings)
         self.protected = files if self.in_place else self.results
         if self.progress.finished:
             self._publish(self.source or self.folder)
@@ -131,9 +117,8 @@ class Journal:
     def write(self, streams: Sequence[Stream], entries: Iterable[Entry]) -> None:
         entries = iter(entries)
         first = list(islice(entries, 1))  # before any file is made, as it may find the input bad
-        config = to_config(self.settings, self.schema)
         with ExitStack() as stack:
-            stack.enter_context(claim(self.folder, self.protected, config, self.results))
+            stack.enter_context(claim(self.folder, self.protected, self.record, self.results))
             files = [stack.enter_context(file) for file in self._opened(streams)]
             bar = tqdm(total=len(self.data), initial=self.progress.done, leave=False, disable=None)
             try:
@@ -157,29 +142,17 @@ class Journal:
                 file.close()
             self._publish(self.folder)
 
-    def _resume(self, source: Path) -> None:
-        source = source.parent if source.is_file() else source
-        if (earlier := self._progress_in(source)) is None:
-            raise InputError(f"resume={source}: name the folder of a run of mlgen {self.command}")
-        self.settings = resumed_settings(earlier.settings, self.settings, typed_keys())
-        self.source, self.progress = source, replace(earlier, settings=self.settings)
-
-    def _continue_own(self) -> None:
-        """The same command again, as from a job that was requeued."""
-        own = self._progress_in(self.folder)
-        if own is None or not same_settings(own.settings, self.settings):
-            return
-        is_open = (self.folder / _partial(self.files[0])).exists()
-        if is_open or (is_requeued() and (self.folder / self.files[0]).exists()):
-            self.source, self.progress = self.folder, own
-
-    def _progress_in(self, folder: Path) -> Progress | None:
-        if not (path := self._record(folder)).is_file():
-            return None
+    def load(self, folder: Path) -> Progress:
+        path, names = self._record(folder), (self.files[0], _partial(self.files[0]))
+        if not path.is_file() or not any((folder / name).exists() for name in names):
+            raise InputError(f"resume={folder}: name the folder of a run of mlgen {self.command}")
         try:
             return Progress(**json.loads(path.read_bytes()))
         except (ValueError, TypeError):
             raise InputError(f"{path} is damaged; start a new run in another folder") from None
+
+    def is_done(self, folder: Path) -> bool:
+        return (folder / self.files[0]).exists()
 
     def _record(self, folder: Path) -> Path:
         return folder / RUN_MARKER / f"{self.command}.json"

@@ -1,20 +1,19 @@
 """What the commands that learn have in common: a folder, resuming, and publishing results."""
 
+import json
 import shlex
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from mlgen.cli.runs.attempt import LENGTH_KEYS, resumed_settings, same_settings
-from mlgen.cli.runs.output import check_folder, claim, folder_for
-from mlgen.cli.runs.requeue import is_requeued
+from mlgen.cli.runs.attempt import LENGTH_KEYS, Attempt
+from mlgen.cli.runs.output import check_folder, claim
 from mlgen.cli.runs.state import STATE, RunState
-from mlgen.cli.settings import folder_is_named, read_settings, to_config, typed_keys
 from mlgen.core.errors import InputError
 from mlgen.experiments.study import Findings
 from mlgen.reporting.board import EVENT_FILES, Board
@@ -24,34 +23,18 @@ from mlgen.reporting.tables import write_json
 METRICS = "metrics.json"  # written last, so it marks a finished run
 
 
-class Run:
-    """Making one reads the settings and finds the folder. Nothing is written before ``open``."""
+class Run(Attempt[RunState]):
+    """Nothing is written before ``open``."""
 
     def __init__(
         self, command: str, config: DictConfig, schema: type, results: Sequence[str]
     ) -> None:
-        self.command, self.schema = command, schema
-        self.settings = read_settings(config)
-        self.source: Path | None = None
-        self.earlier: RunState | None = None
-        if self.settings["resume"] is not None:
-            self._resume(Path(self.settings["resume"]))
-        self.folder = folder_for(to_config(self.settings, schema))
-        if (
-            self.source is not None
-            and not (self.source / METRICS).exists()
-            and not folder_is_named()
-        ):
-            self.folder = self.source
-        self._continue_own()
-        self.in_place = self.source is not None and self.folder.samefile(self.source)
+        super().__init__(command, config, schema)
         study = self.settings["study.name"]
         figures = [f"{study}.png"] if study else []
         self.results = [STATE, *results, *figures, METRICS]
         self.protected = [METRICS] if self.in_place else self.results
-        self.already_finished = (
-            self.in_place and (self.folder / METRICS).exists() and self._as_long()
-        )
+        self.already_finished = self.in_place and self.is_done(self.folder) and self._as_long()
         if self.already_finished:
             print(f"The run in {self.folder} has already finished.")
         else:
@@ -71,15 +54,14 @@ class Run:
 
     @contextmanager
     def open(self, step: int) -> Iterator[Board]:
-        config = to_config(self.settings, self.schema)
-        with claim(self.folder, self.protected, config, [*self.results, EVENT_FILES]):
+        with claim(self.folder, self.protected, self.record, [*self.results, EVENT_FILES]):
             for events in (
                 self.source.glob(EVENT_FILES) if self.source and not self.in_place else ()
             ):
                 shutil.copy(events, self.folder)
             self._print_where()
             with closing(Board(self.folder, step)) as board:
-                board.text("config", OmegaConf.to_yaml(config))
+                board.text("config", OmegaConf.to_yaml(self.record))
                 yield board
 
     def publish(self, findings: Findings, metrics: dict[str, Any], board: Board) -> None:
@@ -95,22 +77,16 @@ class Run:
         board.flush()
         write_json(self.folder / METRICS, metrics)
 
-    def _resume(self, source: Path) -> None:
-        self.source = source = source.parent if source.is_file() else source
-        self.earlier = earlier = RunState.load(source)
-        if earlier.command != self.command:
-            raise InputError(f"resume={source}: continue that run with mlgen {earlier.command}")
-        self.settings = resumed_settings(earlier.settings, self.settings, typed_keys())
+    def metrics(self) -> dict[str, Any]:
+        return json.loads((self.folder / METRICS).read_bytes())
 
-    def _continue_own(self) -> None:
-        """The same command again, as from a job that was requeued."""
-        if not (self.folder / STATE).is_file() or self.folder == self.source:
-            return
-        if is_requeued() or not (self.folder / METRICS).exists():
-            with suppress(InputError):  # then it is refused as any other earlier result
-                own = RunState.load(self.folder)
-                if same_settings(own.settings, self.settings):
-                    self.source, self.earlier = self.folder, own
+    def load(self, folder: Path) -> RunState:
+        if (saved := RunState.load(folder)).command != self.command:
+            raise InputError(f"resume={folder}: continue that run with mlgen {saved.command}")
+        return saved
+
+    def is_done(self, folder: Path) -> bool:
+        return (folder / METRICS).exists()
 
     def _as_long(self) -> bool:
         earlier = self.earlier.settings if self.earlier else {}

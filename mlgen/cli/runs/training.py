@@ -5,16 +5,20 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from mlgen.cli.runs.state import RunState, run_saving
 from mlgen.core.images.patches import Patches
 from mlgen.experiments.study import Fitted
 from mlgen.reporting.board import Board
-from mlgen.reporting.figures import image_grid
 from mlgen.reporting.progress import with_progress_bar
+from mlgen.templates.backgrounds.noise import IID
 from mlgen.templates.fitting.em import EM, Iteration
 from mlgen.templates.fitting.report import FitReport
 from mlgen.templates.models.principal import PrincipalTemplates
 from mlgen.templates.models.template_model import TemplateModel
+
+VALIDATION = "validation_log_ratio"
 
 
 class MixtureTraining:
@@ -36,7 +40,7 @@ class MixtureTraining:
         board.record_fit(em)
         board.text("report", str(report))
         print(report)
-        return self._metrics(report)
+        return self._metrics(report) | _held_out(report.validation)
 
     def _recorded(self, board: Board) -> Iterator[Iteration]:
         for iteration in with_progress_bar(self.em):
@@ -56,7 +60,7 @@ class MixtureTraining:
             "n_patches": report.n_patches,
             "n_flat": report.n_flat,
             "eta": report.eta,
-            "device": str(self.em.layout.device),
+            "device": str(self.em.data.chunks.device),
             "processes": self.em.ranks.count,
             **asdict(report.diagnosis),
             **{name: value.tolist() for name, value in parameters.items()},
@@ -79,15 +83,31 @@ class PrincipalTraining:
 
     step = 0
 
-    def __init__(self, run: Fitted, patches: Patches, state: RunState) -> None:
+    def __init__(
+        self, run: Fitted, patches: Patches, validation: Patches | None, state: RunState
+    ) -> None:
         assert isinstance(run.model, PrincipalTemplates)
         self.model, self.patches, self.state, self.options = run.model, patches, state, run.options
+        self.validation: Tensor | None = None
+        if validation is not None:  # against the same background as a mixture's
+            self.model.fit_(patches, IID(), run.options.seed, run.options.device)
+            self.validation = self.model(validation.select(~validation.flat())).detach()
         self.model.fit_(patches, run.background, run.options.seed, run.options.device)
 
     def run(self, folder: Path, board: Board) -> dict[str, Any]:
         self.state.save(self.model, [], folder)
-        board.picture("final/templates", image_grid(self.model.templates))
+        board.picture("final/templates", self.model.picture())
         matches = self.model.match(self.patches, self.options.chunk_size, self.options.memory)
         log_ratio = float(matches.log_ratio.mean())
         print(f"Mean log ratio {log_ratio:.2f} on {len(self.patches)} patches.")
-        return {"log_ratio": log_ratio, "n_patches": len(self.patches)}
+        return {"log_ratio": log_ratio, "n_patches": len(self.patches)} | _held_out(self.validation)
+
+
+def _held_out(log_ratios: Tensor | None) -> dict[str, Any]:
+    if log_ratios is None or not len(log_ratios):
+        return {}
+    mean = float(log_ratios.double().mean())
+    print(
+        f"Held-out log ratio {mean:.2f} on {len(log_ratios)} patches, against independent pixels."
+    )
+    return {VALIDATION: mean, "n_validation": len(log_ratios)}

@@ -148,7 +148,7 @@ class Learner:
         if layers_needed(points) == 0:
             raise InputError(
                 "the images have hardly any edges or points, so there is nothing to compose; "
-                "check them, or lower primitives.spacing"
+                "check them, or lower `spacing`"
             )
         if not (points.centres != points.centres[:, :1]).any(2)[points.present].any():
             raise InputError("each image has all its points at one place; check their x and y")

@@ -58,7 +58,7 @@ class LearnOptions:
         }
         for name, (low, high) in ranges.items():
             if not low <= getattr(self, name) <= high:
-                raise InputError(f"learn.{name}={getattr(self, name)}: give {low} to {high}")
+                raise InputError(f"`{name}={getattr(self, name)}`: give {low} to {high}")
 
 
 @dataclass(frozen=True)

@@ -4,17 +4,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlgen.core.errors import InputError
+from mlgen.core.seeds import seeded_numpy
 
 
 class Draws:
-    """Each step of a run names its own stream, so a resumed run needs no saved generator."""
+    """One stream of a seed."""
 
     def __init__(self, device: torch.device, seed: int, purpose: str, *counters: int) -> None:
-        if seed < 0:
-            raise InputError(f"seed={seed}: give 0 or more")
-        self.device = device
-        self.generator = np.random.default_rng([seed, *purpose.encode(), *counters])
+        self.device, self.generator = device, seeded_numpy(seed, *purpose.encode(), *counters)
 
     def permutations(self, rows: int, length: int) -> Tensor:
         """(rows, length) distinct ranks in each row."""

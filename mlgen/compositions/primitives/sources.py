@@ -19,7 +19,9 @@ from mlgen.core.devices import upload
 from mlgen.core.errors import InputError
 from mlgen.core.images.forms import Reader
 from mlgen.core.images.outliers import mended, mostly_known
-from mlgen.core.images.patches import Patches, as_patches, format_size, normalize_range, resize
+from mlgen.core.images.patches import Patches, as_patches, format_size
+from mlgen.core.images.ranges import stretch_losslessly
+from mlgen.core.images.resizing import resize
 from mlgen.core.images.storage import as_tensor
 
 MAX_FILTERED_PIXELS = 2**22
@@ -41,6 +43,7 @@ class Primitives(ABC):
     """A source of typed points."""
 
     name: ClassVar[str]
+    channels = 1  # of the images that it reads
     n_types: int
 
     @abstractmethod
@@ -88,11 +91,11 @@ class Edgels(Primitives):
 
     def __post_init__(self) -> None:
         if self.spacing is not None and not MIN_SPACING <= self.spacing < math.inf:
-            raise InputError(f"primitives.spacing={self.spacing}: give {MIN_SPACING:g} or more")
+            raise InputError(f"`spacing={self.spacing}`: give {MIN_SPACING:g} or more")
         if not 0 < self.threshold < 1:
-            raise InputError(f"primitives.threshold={self.threshold}: give a share, within (0, 1)")
+            raise InputError(f"`threshold={self.threshold}`: give a share, within (0, 1)")
         if not 2 <= self.n_types <= 32:
-            raise InputError(f"primitives.n_types={self.n_types}: give 2 to 32 directions")
+            raise InputError(f"`n_types={self.n_types}`: give 2 to 32 directions")
 
     @abstractmethod
     def filter(self, images: Tensor) -> tuple[Tensor, Tensor]: ...
@@ -106,9 +109,9 @@ class Edgels(Primitives):
         for group in images.groups:
             if self.spacing and math.prod(self._working(group.size)) > MAX_FILTERED_PIXELS:
                 raise InputError(
-                    f"{images.describe(group.indices[0])} is {format_size(group.size)}, which at "
+                    f"{images.name(group)} is {format_size(group.size)}, which at "
                     f"a spacing of {self.spacing:.3g} takes over {MAX_FILTERED_PIXELS:,} pixels "
-                    "to filter; crop it, or shrink it with data.size"
+                    "to filter; crop it, or shrink it with `read_patches(size)`"
                 )
         return images
 
@@ -194,7 +197,7 @@ class OwnPoints(Primitives):
 
     def __post_init__(self) -> None:
         if not 0 <= self.n_types <= MAX_TYPES:
-            raise InputError(f"primitives.n_types={self.n_types}: give at most {MAX_TYPES}")
+            raise InputError(f"`n_types={self.n_types}`: give at most {MAX_TYPES}")
 
     def read(self, data: Any) -> Patches:
         if isinstance(data, list | tuple):
@@ -203,8 +206,8 @@ class OwnPoints(Primitives):
         lists = as_patches(data)
         limit = self.n_types or MAX_TYPES
         for group in lists.groups:
-            name = lists.describe(group.indices[0])
-            if group.pixels.shape[1] != 1 or group.size[1] != 3:
+            name = lists.name(group)
+            if group.channels != 1 or group.size[1] != 3:
                 raise InputError(f"{name} is no list of points; give (n, 3) rows of x, y, type")
             if group.size[0] > MAX_POINTS:
                 raise InputError(f"{name} has over {MAX_POINTS:,} points; thin or split it")
@@ -238,9 +241,9 @@ class OwnPoints(Primitives):
                 yield Batch(group.indices[start : start + step].tolist(), points, origins)
 
 
-def read_images(data: Any) -> Patches:
-    images = as_patches(data, Reader())
-    images.check_grey()
+def read_images(data: Any, channels: int = 1) -> Patches:
+    images = as_patches(data, Reader(channels))
+    images.check_not_empty()
     return images
 
 
@@ -249,7 +252,7 @@ def _working_images(
 ) -> tuple[Tensor, Tensor | bool]:
     """(n, 1, h, w) images to filter, and (n, h, w) where they show more than filled-in pixels."""
     pixels, holes = mended(pixels)
-    images = resize(normalize_range(upload(pixels, device), torch.float32)[0], size)
+    images = resize(stretch_losslessly(upload(pixels, device), torch.float32)[0], size)
     return images, holes is None or mostly_known(holes.to(device), size)[:, 0]
 
 

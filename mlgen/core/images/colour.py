@@ -1,4 +1,4 @@
-"""From colour, transparency and an EXIF orientation to upright grey pixels."""
+"""From colour, transparency and an EXIF orientation to upright pixels, in grey or in colour."""
 
 from typing import Any
 
@@ -25,43 +25,38 @@ def grey_of_bands(pixels: Tensor | np.ndarray) -> Tensor:
     return luma(band.double() for band in bands).to(torch.float32 if narrow else torch.float64)
 
 
-def grey_over_white(
-    colours: np.ndarray, alpha: np.ndarray | None = None, premultiplied: bool = False
+def on_white(
+    bands: np.ndarray, colour: bool, alpha: np.ndarray | None = None, premultiplied: bool = False
 ) -> np.ndarray:
-    """(H, W) from (H, W, bands): the luma of three, or the only one, on a white page."""
-    if colours.shape[2] == 1 and alpha is None:
-        return colours[..., 0]
-    bands = (band.astype(np.float64) for band in np.moveaxis(colours, 2, 0))
-    grey = luma(bands) if colours.shape[2] == 3 else next(bands)
+    """(C, H, W) bands on a white page. Without ``colour``, three become their luma."""
+    is_made_grey = len(bands) == 3 and not colour
+    if alpha is None and not is_made_grey:
+        return bands
+    shown = luma(b.astype(float) for b in bands)[None] if is_made_grey else bands.astype(float)
     if alpha is not None:
         white = np.iinfo(alpha.dtype).max if alpha.dtype.kind == "u" else alpha.max(initial=1)
-        grey += (white if premultiplied else white - grey) * (1 - alpha.astype(np.float64) / white)
-    return grey.astype(np.promote_types(colours.dtype, np.float32))
+        shown += (white if premultiplied else white - shown) * (1 - alpha.astype(float) / white)
+    return shown.astype(np.promote_types(bands.dtype, np.float32))
 
 
-def grey_of_picture(image: Image.Image) -> np.ndarray:
+def pixels_of(image: Image.Image, colour: bool, decoded: np.ndarray | None = None) -> np.ndarray:
+    """(1 or 3, H, W), upright. ``decoded`` stands in for what Pillow would make of the pixels."""
     image.load()  # which turns a TIFF upright, and removes its orientation
-    if image.mode.startswith(("I", "F")):
-        grey = np.asarray(image)
-    elif image.has_transparency_data:
-        pixels = np.asarray(image.convert("RGBA"))
-        grey = grey_over_white(pixels[..., :3], pixels[..., 3])
-    elif image.mode in ("1", "L"):
-        grey = np.asarray(image.convert("L"))
-    else:
-        grey = grey_over_white(np.asarray(image.convert("RGB")))
-    return upright(grey, orientation_of(image))
-
-
-def orientation_of(image: Image.Image) -> Any:
+    if decoded is None and image.mode.startswith(("I", "F")):
+        decoded = np.asarray(image)
+    elif decoded is None:
+        mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
+        decoded = np.asarray(image.convert(mode + "A" * image.has_transparency_data))
+    bands = np.moveaxis(np.atleast_3d(decoded), 2, 0)
+    shown = on_white(bands, colour) if len(bands) % 2 else on_white(bands[:-1], colour, bands[-1])
     # Not ImageOps.exif_transpose: it writes the tags back, and fails on any that is mistyped.
     try:
-        return image.getexif().get(ExifTags.Base.Orientation)
+        return upright(shown, image.getexif().get(ExifTags.Base.Orientation))
     except (SyntaxError, ValueError):  # the block is no EXIF, which a viewer ignores too
-        return None
+        return shown
 
 
-def upright(grey: np.ndarray, orientation: Any) -> np.ndarray:
-    grey = grey.T if orientation in (5, 6, 7, 8) else grey
-    grey = grey[::-1] if orientation in (3, 4, 7, 8) else grey
-    return grey[:, ::-1] if orientation in (2, 3, 6, 7) else grey
+def upright(bands: np.ndarray, orientation: Any) -> np.ndarray:
+    bands = bands.swapaxes(1, 2) if orientation in (5, 6, 7, 8) else bands
+    bands = bands[:, ::-1] if orientation in (3, 4, 7, 8) else bands
+    return bands[:, :, ::-1] if orientation in (2, 3, 6, 7) else bands

@@ -4,7 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlgen.core.images.patches import Size, resize
+from mlgen.core.devices import upload
+from mlgen.core.images.patches import Size
+from mlgen.core.images.resizing import resize
 
 SAMPLE = 2**16
 FEW_VALUES = 16  # at least this many distinct values may be outliers, or a hundredth of all
@@ -35,7 +37,12 @@ def ordinary_range(pixels: np.ndarray) -> tuple[float, float]:
 
 
 def bad_pixels(image: np.ndarray) -> np.ndarray:
-    """(H, W) which pixels are missing, or would outweigh everything else that the image shows."""
+    """(H, W) which pixels are missing, or would outweigh everything else that the image shows.
+
+    Of a (C, H, W) image, those that are so in any channel.
+    """
+    if image.ndim == 3:
+        return np.any([bad_pixels(band) for band in image], 0)
     missing = ~np.isfinite(image)
     if missing.all():
         return missing
@@ -56,18 +63,17 @@ def filled(image: np.ndarray, holes: np.ndarray) -> np.ndarray:
         return np.zeros_like(image)
     from scipy.ndimage import distance_transform_edt
 
-    return image[tuple(distance_transform_edt(holes, return_distances=False, return_indices=True))]
+    return image[..., *distance_transform_edt(holes, return_distances=False, return_indices=True)]
 
 
 def mended(images: Tensor) -> tuple[Tensor, Tensor | None]:
-    """(n, 1, H, W) images with their bad pixels filled, and a mask of those if there are any."""
-    planes = images.detach().cpu().numpy()[:, 0]
+    """(n, C, H, W) images with their bad pixels filled, and a mask of those if there are any."""
+    planes = images.detach().cpu().numpy()
     holes = np.stack([bad_pixels(plane) for plane in planes])
     if not holes.any():
         return images, None
     whole = np.stack([filled(*pair) for pair in zip(planes, holes, strict=True)])
-    pixels, mask = (torch.from_numpy(array[:, None]).to(images.device) for array in (whole, holes))
-    return pixels, mask
+    return upload(torch.from_numpy(whole), images.device), torch.from_numpy(holes[:, None])
 
 
 def mostly_known(holes: Tensor, size: Size) -> Tensor:

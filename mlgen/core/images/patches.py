@@ -1,27 +1,26 @@
 """Patches of mixed sizes, from tensors, arrays, lists and datasets."""
 
-import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import chain, starmap
 from typing import Any
 
 import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
-from torch.nn.functional import interpolate
 from torch.utils.data import Dataset
 
-from mlgen.core.devices import repeatable_device
 from mlgen.core.errors import InputError
 from mlgen.core.images.forms import Reader
 from mlgen.core.images.storage import BATCH_PIXELS, Spool, Stack, batches, take_rows
 
 Size = tuple[int, int]
+Shape = tuple[int, int, int]
 MAX_WHOLE_PIXELS = 2**30
-MAX_CUDA_REDUCTION = 32
 
 
 def format_size(size: Sequence[int]) -> str:
@@ -37,6 +36,10 @@ class SizeGroup:
 
     def __len__(self) -> int:
         return len(self.indices)
+
+    @property
+    def channels(self) -> int:
+        return self.pixels.shape[1]
 
     @property
     def size(self) -> Size:
@@ -57,27 +60,29 @@ class Patches:
 
     Args:
         describe: what to call the patch with an index in a message.
+        original_sizes: (N, 2) heights and widths as they were saved, before any resizing.
     """
 
     def __init__(
-        self, groups: Iterable[SizeGroup], describe: Callable[[int], str] | None = None
+        self,
+        groups: Iterable[SizeGroup],
+        describe: Callable[[int], str] = "patch {}".format,
+        original_sizes: Tensor | None = None,
     ) -> None:
         self.groups = sorted(filter(len, groups), key=lambda group: group.size)
-        self._describe = describe or "patch {}".format
+        self.describe, self.original_sizes = describe, original_sizes
 
     @classmethod
     def of_stack(cls, stack: Stack) -> "Patches":
         return cls([SizeGroup(np.arange(len(stack)), stack)])
 
     @classmethod
-    def collect(
-        cls, parts: Iterable[Tensor], describe: Callable[[int], str] | None = None
-    ) -> "Patches":
+    def collect(cls, parts: Iterable[Tensor]) -> "Patches":
         """From (n, C, H, W) batches of any sizes, each of which is read once."""
         spool = Spool()
         for part in parts:
             spool.add(part)
-        return cls((SizeGroup(*group) for group in spool.stacks()), describe)
+        return cls(starmap(SizeGroup, spool.stacks()))
 
     def __len__(self) -> int:
         return sum(map(len, self.groups))
@@ -105,7 +110,7 @@ class Patches:
 
     def saved_sizes(self) -> Tensor:
         """(N, 2) the same, before any resizing on reading."""
-        return self.sizes()
+        return self.sizes() if self.original_sizes is None else self.original_sizes
 
     def stack(self) -> Tensor:
         """(N, C, H, W), if all patches have one size."""
@@ -118,6 +123,10 @@ class Patches:
         rows = [row for stack in self._whole() for row in stack]
         return [rows[place] for place in self._places.tolist()]
 
+    def some(self, count: int) -> "Patches":
+        """Up to ``count`` patches from across the set."""
+        return self.select(self.spread(count))
+
     def spread(self, count: int) -> Tensor:
         """An (N,) mask of up to ``count`` patches from across the set."""
         mask = np.zeros(len(self), bool)
@@ -125,9 +134,9 @@ class Patches:
         mask[np.arange(count) * len(self) // max(1, count)] = True
         return torch.from_numpy(mask)
 
-    def describe(self, index: int) -> str:
-        """What to call a patch in a message."""
-        return self._describe(index)
+    def name(self, group: SizeGroup) -> str:
+        """What to call a group's first patch in a message."""
+        return self.describe(group.indices[0])
 
     def select(self, keep: Tensor) -> "Patches":
         """The patches where the (N,) mask ``keep`` is true, in their old order."""
@@ -144,7 +153,8 @@ class Patches:
             for group, start, own in zip(self.groups, starts, by_group, strict=False)
             if len(own)
         ]
-        return Patches(groups, partial(_renumbered, self._describe, indices))
+        sizes = None if self.original_sizes is None else self.original_sizes[indices]
+        return Patches(groups, partial(_renumbered, self.describe, indices), sizes)
 
     def shard(self, index: int, count: int) -> "Patches":
         """One of ``count`` nearly equal parts. It has a stretch of each size, which reads fast."""
@@ -159,16 +169,18 @@ class Patches:
         return self.take(np.sort(np.concatenate(parts)))
 
     def map(self, change: Callable[[Tensor], Tensor], most: int | None = None) -> "Patches":
-        """Turn (n, C, H, W) batches of at most ``most`` patches into ones that all share a size."""
+        """Change (n, C, H, W) batches of at most ``most`` patches, into ones of any shapes."""
         largest = max(math.prod(group.pixels.shape[1:]) for group in self.groups)
-        count = max(1, min(most or len(self), 4 * BATCH_PIXELS // max(1, largest)))
-
-        def changed() -> Iterator[Tensor]:
-            for start in range(0, len(self), count):
-                part = self.take(np.arange(start, min(start + count, len(self))))
-                yield part.in_order([change(group.pixels[:]) for group in part.groups])
-
-        return Patches.collect(changed(), self._describe)
+        count, spool = max(1, min(most or len(self), 4 * BATCH_PIXELS // max(1, largest))), Spool()
+        for start in range(0, len(self), count):
+            by_shape = defaultdict(list)
+            for group in self.take(np.arange(start, min(start + count, len(self)))).groups:
+                pixels = change(group.pixels[:])
+                by_shape[pixels.shape[1:]].append((pixels, start + group.indices))
+            for parts, places in (zip(*own, strict=True) for own in by_shape.values()):
+                order = np.argsort(joined := np.concatenate(places))
+                spool.add(torch.cat(parts)[order] if len(parts) > 1 else parts[0], joined[order])
+        return Patches(starmap(SizeGroup, spool.stacks()), self.describe, self.original_sizes)
 
     def in_order(self, per_group: Sequence[Tensor]) -> Tensor:
         """Join results that were computed group after group into the set's own order."""
@@ -186,7 +198,7 @@ class Patches:
         if first.requires_grad or len(first) == len(self):
             return self.in_order([first, *parts])
         joined, done = first.new_empty(len(self), *first.shape[1:]), 0
-        for part in itertools.chain([first], parts):
+        for part in chain([first], parts):
             joined[done : done + len(part)], done = part, done + len(part)
         return self.in_order([joined])
 
@@ -194,18 +206,10 @@ class Patches:
         """All the pixels, group after group, as small (n, C, H, W) tensors."""
         return (batch for group in self.groups for batch in batches(group.pixels))
 
-    def check_channels(self, group: SizeGroup, channels: int) -> None:
-        if group.pixels.shape[1] != channels:
-            raise InputError(
-                f"{self.describe(group.indices[0])} has shape {tuple(group.pixels.shape[1:])}, but "
-                f"the model takes ({channels}, H, W); pass as many channels as it has"
-            )
-
-    def check_grey(self) -> None:
+    def check_not_empty(self) -> None:
         for group in self.groups:
-            self.check_channels(group, 1)
             if min(group.size) == 0:
-                raise InputError(f"{self.describe(group.indices[0])} has no pixels; remove it")
+                raise InputError(f"{self.name(group)} has no pixels; remove it")
 
     def check_finite(self) -> None:
         for group in self.groups:
@@ -255,57 +259,19 @@ PatchesLike = Tensor | np.ndarray | Image | Iterable[Any] | Dataset | Patches
 
 def as_patches(source: PatchesLike, reader: Reader | None = None) -> Patches:
     """Read images in any form, once. Without a ``reader`` their channels are kept."""
-    if isinstance(source, Patches):
-        return source
-    reader = reader or Reader(None)
-    if isinstance(source, Tensor | np.ndarray):
-        return Patches.of_stack(reader.stack(source))
-    return Patches.collect(stack[:] for stack in reader.stacks(source))
-
-
-def normalize_range(pixels: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Bring each of (n, C, H, W) patches into [-1, 1], losing no precision that matters.
-
-    Correlation ignores offset and gain, but float32 does not. Magnitudes only shrink towards
-    zero and the gain is a power of two, so integer-valued pixels stay exact.
-    Returns the patches, and the (n,) gains that they were divided by.
-    """
-    pixels = pixels.double()
-    low = pixels.detach().amin((1, 2, 3), keepdim=True)
-    high = pixels.detach().amax((1, 2, 3), keepdim=True)
-    offset = torch.zeros_like(low).clamp(low, high)
-    reach = torch.maximum(high - offset, offset - low)
-    gain = torch.where(reach == 0, 1, reach).log2().ceil().exp2()
-    return ((pixels - offset) / gain).to(dtype), gain.flatten().to(dtype)
-
-
-def unit_range(pixels: Tensor) -> Tensor:
-    """Stretch each of (n, C, H, W) patches from 0 to 1, in float32. A flat one becomes 0.
-
-    Unlike ``normalize_range``, this undoes any gain whole, and can be exported.
-    """
-    pixels = pixels - pixels.amin((1, 2, 3), keepdim=True)
-    reach = pixels.amax((1, 2, 3), keepdim=True)
-    return (pixels / reach.masked_fill(reach == 0, 1)).float()
-
-
-def resample(pixels: Tensor, size: Sequence[int]) -> Tensor:
-    """Anti-aliased bilinear interpolation of (n, C, H, W) floats."""
-    reduction = max(have / want for have, want in zip(pixels.shape[2:], size, strict=True))
-    # On CUDA the filter must fit in shared memory.
-    source = pixels.cpu() if reduction > MAX_CUDA_REDUCTION else pixels
-    source = source.to(repeatable_device(source)) if source.requires_grad else source
-    return interpolate(source, list(size), mode="bilinear", antialias=True).to(pixels.device)
-
-
-def resize(pixels: Tensor, size: Size) -> Tensor:
-    """Resize (n, C, H, W) patches with anti-aliasing, in a dtype that holds their values."""
-    if pixels.shape[2:] == size:
-        return pixels
-    wide = pixels.dtype in (torch.float64, torch.int32, torch.int64)
-    parts = []
-    for batch in pixels.split(max(1, 2**22 // pixels[0].numel())):
-        corner = batch[:, :1, :1, :1].double()  # resizing around it keeps a flat patch exactly flat
-        resized = resample(batch.double() - corner, size) + corner
-        parts.append(resized if wide else resized.float())
-    return torch.cat(parts)
+    reader = reader or Reader(None, narrowest=1)
+    if isinstance(source := reader.adapted(source), Patches):
+        patches = source
+        if any(reader.converts(group.channels) for group in patches.groups):
+            patches = patches.map(reader.converted)
+    elif isinstance(source, Tensor | np.ndarray):
+        patches = Patches.of_stack(reader.stack(source))
+    else:
+        patches = Patches.collect(stack[:] for stack in reader.stacks(source))
+    for group in patches.groups:
+        if reader.channels not in (None, group.channels):
+            raise InputError(
+                f"{patches.name(group)} has shape {tuple(group.pixels.shape[1:])}, where "
+                f"({reader.channels}, H, W) is needed; pass images with that many channels"
+            )
+    return patches

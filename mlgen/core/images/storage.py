@@ -5,6 +5,7 @@ import mmap
 import os
 import shutil
 import tempfile
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -108,17 +109,17 @@ class Spool:
 
     def __init__(self) -> None:
         self._count = self._waiting_bytes = 0
-        self._runs: dict[torch.Size, list[tuple[int, int]]] = defaultdict(list)
+        self._places: dict[torch.Size, array[int]] = defaultdict(partial(array, "q"))
         self._waiting: dict[torch.Size, list[Tensor]] = defaultdict(list)
         self._written: dict[torch.Size, list[tuple[int, int, np.dtype]]] = defaultdict(list)
         self._file: IO[bytes] | None = None
         self._can_write = True
 
-    def add(self, batch: Tensor) -> None:
-        """Append (n, C, H, W) patches."""
-        runs, start = self._runs[batch.shape[1:]], self._count
+    def add(self, batch: Tensor, places: np.ndarray | None = None) -> None:
+        """Append (n, C, H, W) patches. Left out, their places in the set are the next ones."""
+        own = range(self._count, self._count + len(batch)) if places is None else places.tolist()
+        self._places[batch.shape[1:]].extend(own)
         self._count += len(batch)
-        runs.append((runs.pop()[0] if runs and runs[-1][1] == start else start, self._count))
         waiting = self._waiting[batch.shape[1:]]
         waiting.append(batch)
         # Many small tensors would split up the memory that their making freed. Merging like
@@ -131,7 +132,7 @@ class Spool:
             self._write()
 
     def stacks(self) -> Iterator[tuple[np.ndarray, Stack]]:
-        """For each shape, the patches' places in the order of adding, and their pixels."""
+        """For each shape, the patches' places in the set, and their pixels."""
         if self._file is not None:
             if self._can_write:
                 self._write()
@@ -139,7 +140,7 @@ class Spool:
                 size = max(1, os.fstat(file.fileno()).st_size)
                 file.truncate(size)  # an empty file cannot be mapped
                 mapped = mmap.mmap(file.fileno(), size)
-        for shape, runs in self._runs.items():
+        for shape, places in self._places.items():
             # As arrays, which pickle as their own bytes, and not through shared memory.
             blocks: list[Any] = [
                 np.ndarray((count, *shape), dtype, mapped, start)
@@ -147,7 +148,7 @@ class Spool:
             ]
             if self._waiting[shape]:
                 blocks.append(torch.cat(self._waiting[shape]))
-            yield np.concatenate([np.arange(*run) for run in runs]), _joined(blocks)
+            yield np.array(places), _joined(blocks)
 
     def _write(self) -> None:
         try:

@@ -3,15 +3,16 @@
 import math
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from mlgen.core.errors import InputError
-from mlgen.core.images.patches import Size, resize
+from mlgen.core.images.affine import affine_grid, sample
+from mlgen.core.images.patches import Size
+from mlgen.core.images.resizing import resize
+from mlgen.core.seeds import seeded_numpy
 from mlgen.data.faces.face import EYES, Face
 from mlgen.data.images import read_image
-from mlgen.templates.poses.warps import affine_grid, sample
 
 MIN_PUPIL_PIXELS = 4
 
@@ -75,7 +76,7 @@ class PosedNoses:
 
 def cut_posed_noses(faces: list[Face], count: int, seed: int) -> PosedNoses:
     """As in section 4.3: turned by up to 10 degrees, scaled by 0.3 to 0.5, and loosely cropped."""
-    rng, upright = np.random.default_rng(seed), PARTS["noses"]
+    rng, upright = seeded_numpy(seed), PARTS["noses"]
     scales, rotations = rng.uniform(0.3, 0.5, count) / 0.4, rng.uniform(-10, 10, count)
     heights = (upright.size[0] * scales * rng.uniform(0.97, 1.1, count)).round().astype(int)
     widths, shifts = heights + rng.integers(2, 4, count), rng.uniform(-1, 1, (count, 2))

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import torch
@@ -10,19 +10,16 @@ from torch import Tensor
 
 from mlgen.core.errors import InputError
 from mlgen.core.guest import as_guest
+from mlgen.core.images.patches import Shape
 from mlgen.templates.backgrounds.photographs import (
     Photographs,
-    PhotoWindows,
-    as_photographs,
-    bundled_photographs,
-    rotated_windows,
 )
-from mlgen.templates.front_ends.extractor import Shape
 from mlgen.templates.sphere import standardize
 
 # The most patches, and pixels in all, to measure a background on, and to keep in a checkpoint.
 FITTING_PATCHES, FITTING_NUMBERS = 8192, 2**25
 KEPT_PATCHES, KEPT_NUMBERS = 256, 2**19
+MAX_MOMENT_NUMBERS = 4096  # in a template whose background's second moment is a full matrix
 
 
 @dataclass(frozen=True)
@@ -96,133 +93,3 @@ class DrawnOnce(Background):
         if shape not in self.drawn:
             self.drawn[shape] = self.inner.sample(count, shape, generator)
         return self.drawn[shape]
-
-
-@dataclass(frozen=True)
-class IID(Background):
-    """Independent pixels. Over n of them, every correlation has variance 1 / n."""
-
-    name = "iid"
-
-    @as_guest
-    def sample(self, count: int, shape: Shape, generator: torch.Generator) -> BackgroundSample:
-        return BackgroundSample(standardize(torch.randn(count, *shape, generator=generator)))
-
-    def portable(self, sample: BackgroundSample) -> Background:
-        return self if type(self) is IID else super().portable(sample)
-
-
-@dataclass(frozen=True)
-class GRF(Background):
-    """A Gaussian random field: white noise under a Gaussian blur of ``bandwidth`` pixels."""
-
-    name = "grf"
-    bandwidth: float = 5.0
-
-    def __post_init__(self) -> None:
-        if not 0 < self.bandwidth <= 1000:
-            raise InputError(f"background.bandwidth={self.bandwidth}: give 0 < pixels <= 1000")
-        object.__setattr__(self, "bandwidth", float(self.bandwidth))
-
-    @as_guest
-    def sample(self, count: int, shape: Shape, generator: torch.Generator) -> BackgroundSample:
-        noise = torch.randn(count, *shape, generator=generator).double()
-        field = self._covariance_root(shape[1]) @ noise @ self._covariance_root(shape[2])
-        return BackgroundSample(standardize(field).float())
-
-    def portable(self, sample: BackgroundSample) -> Background:
-        return self if type(self) is GRF else super().portable(sample)
-
-    def _covariance_root(self, length: int) -> Tensor:
-        """Blurred noise has this separable covariance, so no padding or kernel is needed."""
-        pixels = torch.arange(length, dtype=torch.float64)
-        covariance = torch.exp(-((pixels[:, None] - pixels) ** 2) / (4 * self.bandwidth**2))
-        values, vectors = torch.linalg.eigh(covariance)
-        return vectors * values.clamp(min=0).sqrt() @ vectors.T
-
-
-@dataclass(frozen=True)
-class _Photographic(Background):
-    photographs: Photographs | None = field(default=None, repr=False)
-
-    def __post_init__(self) -> None:
-        if self.photographs is not None:
-            object.__setattr__(self, "photographs", as_photographs(self.photographs))
-
-    @property
-    def source(self) -> Photographs | None:
-        return self.photographs
-
-    def _windows(self, shape: Shape, generator: torch.Generator) -> PhotoWindows:
-        if shape[0] != 1:
-            raise InputError(
-                f"background={self.name} is grey, but the model has {shape[0]} channels; "
-                "use iid, grf or a Background of your own"
-            )
-        photographs = bundled_photographs() if self.photographs is None else self.photographs
-        return rotated_windows(photographs, shape[1:], generator)
-
-    @staticmethod
-    def _draw(
-        found: PhotoWindows, among: Tensor, count: int, generator: torch.Generator
-    ) -> BackgroundSample:
-        candidates = among.flatten().nonzero()[:, 0]
-        chosen = candidates[torch.randperm(len(candidates), generator=generator)[:count]]
-        windows = found.take(chosen)
-        variances = windows.flatten(1).var(1, correction=0)
-        return BackgroundSample(standardize(windows), variances=variances)
-
-
-@dataclass(frozen=True)
-class Clutter(_Photographic):
-    """All patches of randomly rotated photographs, but for flat ones.
-
-    Args:
-        photographs: whole images in any form; left out, scikit-image's bundled ones.
-    """
-
-    name = "clutter"
-
-    @as_guest
-    def sample(self, count: int, shape: Shape, generator: torch.Generator) -> BackgroundSample:
-        found = self._windows(shape, generator)
-        return self._draw(found, found.roughness.isfinite(), count, generator)
-
-
-@dataclass(frozen=True)
-class Natural(_Photographic):
-    """Smooth patches of randomly rotated photographs.
-
-    Args:
-        photographs: whole images in any form; left out, scikit-image's bundled ones.
-        fraction: the share of windows, smoothest first, that count as smooth.
-        eta: the paper's fixed bound on roughness (equation 3.5), instead of ``fraction``.
-    """
-
-    name = "natural"
-    fraction: float = 0.02
-    eta: float | None = None
-
-    MIN_WINDOWS: ClassVar[int] = 100
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not 0 < self.fraction <= 1:
-            raise InputError(f"background.fraction={self.fraction}: give a share, 0 < share <= 1")
-
-    @as_guest
-    def sample(self, count: int, shape: Shape, generator: torch.Generator) -> BackgroundSample:
-        found = self._windows(shape, generator)
-        usable = found.roughness[found.roughness.isfinite()]
-        if self.eta is None:
-            rank = max(self.MIN_WINDOWS, math.ceil(self.fraction * len(usable)))
-            eta = float(usable.kthvalue(min(rank, len(usable))).values)
-        else:
-            eta = self.eta
-            if (passed := int((usable <= eta).sum())) < self.MIN_WINDOWS:
-                raise InputError(
-                    f"background.eta={eta} passes only {passed} windows of the photographs; "
-                    "raise it, or leave it out to take the smoothest background.fraction"
-                )
-        smooth = found.roughness.isfinite() & (found.roughness <= eta)
-        return replace(self._draw(found, smooth, count, generator), eta=eta)

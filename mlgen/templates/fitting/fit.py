@@ -3,7 +3,8 @@
 from typing import Any, overload
 
 from mlgen.core.images.patches import PatchesLike
-from mlgen.templates.backgrounds.interface import Background, Natural
+from mlgen.templates.backgrounds.interface import Background
+from mlgen.templates.backgrounds.photographic import Natural
 from mlgen.templates.fitting.em import EM
 from mlgen.templates.fitting.options import FitOptions
 from mlgen.templates.fitting.report import FitReport

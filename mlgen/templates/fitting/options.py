@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mlgen.core.errors import InputError
+from mlgen.core.images.patches import PatchesLike
 from mlgen.core.memory import Memory
 from mlgen.templates.fitting.schedules import SCHEDULES
 from mlgen.templates.kernels.choice import KERNELS
@@ -34,6 +35,7 @@ class FitOptions:
             Every stage then runs ``max_iter`` iterations.
         distributed: share the work with the other processes of ``torch.distributed``, all of
             which must make the same call with the same patches.
+        validation: held-out patches, whose log ratios go into the report.
     """
 
     seed: int = 0
@@ -49,21 +51,17 @@ class FitOptions:
     kernel: str = "auto"
     batch_size: int | None = None
     distributed: bool = False
+    validation: PatchesLike | None = None
 
     def __post_init__(self) -> None:
-        for key, value, least in (
-            ("seed", self.seed, 0),
-            ("fit.max_iter", self.max_iter, 1),
-            ("fit.tol", self.tol, 0),
-            ("fit.n_init", self.n_init, 1),
-        ):
-            if not value >= least:
-                raise InputError(f"{key}={value}: give {least} or more")
+        for key, least in {"seed": 0, "max_iter": 1, "tol": 0, "n_init": 1}.items():
+            if not (value := getattr(self, key)) >= least:
+                raise InputError(f"`{key}={value}`: give {least} or more")
         if self.shrinkage is not None and not 0.01 <= self.shrinkage <= 1:
-            raise InputError(f"fit.shrinkage={self.shrinkage}: give from 0.01 to 1")
+            raise InputError(f"`shrinkage={self.shrinkage}`: give from 0.01 to 1")
         if self.schedule is not None and self.schedule not in SCHEDULES:
-            raise InputError(f"fit.schedule={self.schedule}: choose from {', '.join(SCHEDULES)}")
+            raise InputError(f"`schedule={self.schedule!r}`: choose from {', '.join(SCHEDULES)}")
         if self.kernel not in KERNELS:
-            raise InputError(f"fit.kernel={self.kernel}: choose from {', '.join(KERNELS)}")
+            raise InputError(f"`kernel={self.kernel!r}`: choose from {', '.join(KERNELS)}")
         if self.batch_size is not None and self.batch_size < 1:
-            raise InputError(f"fit.batch_size={self.batch_size}: give 1 or more, or leave it out")
+            raise InputError(f"`batch_size={self.batch_size}`: give 1 or more, or leave it out")

@@ -6,17 +6,16 @@ patch's pose makes up for it. So the start compares neighbouring frames directly
 
 import itertools
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
 from mlgen.core.images.patches import Size
-from mlgen.templates.kernels.choice import Kernel
+from mlgen.templates.kernels.interface import Kernel
+from mlgen.templates.poses.placements import Placements, cut_at
 from mlgen.templates.poses.table import Poses
-from mlgen.templates.scoring.chunks import Layout
-from mlgen.templates.scoring.reducers import Placements, cut_at, placements
+from mlgen.templates.scoring.chunks import Chunks
 from mlgen.templates.scoring.windows import pose_templates
 from mlgen.templates.sphere import standardize
 
@@ -41,51 +40,60 @@ class Registration:
     where: Placements
 
 
-def register(templates: Tensor, kernel: Kernel) -> Registration:
-    layout, results = kernel.layout, []
-    for batch in templates.split(max(AT_ONCE, layout.n_templates)):
-        posed = pose_templates(batch, layout).to(layout.dtype)
-        results.append(kernel.best_poses(posed, partial(_penalties, layout)))
-    merit, correlation, warp, down, across = (
-        layout.patches.in_order([torch.cat(values, 1)]) for values in zip(*results, strict=True)
-    )
-    return Registration(
-        merit.double(), correlation.double(), placements(warp, down, across, layout)
-    )
+class Registrar:
+    """Searches some patches for templates. A correlation counts as no less than ``lowest``."""
 
+    def __init__(self, kind: type[Kernel], lowest: float, chunks: Chunks) -> None:
+        self.kernel, self.lowest, self.chunks, self.places = (
+            kind(chunks),
+            lowest,
+            chunks,
+            chunks.places,
+        )
 
-def _penalties(layout: Layout, size: Size) -> Tensor:
-    """(Y, X) by the squared distance from the patch's centre, which is 1 at the last place."""
-    shifted = []
-    for axis, length in zip((layout.rows, layout.columns), size, strict=True):
-        slack = max(length - axis.template, 1) + 2 * axis.overhang
-        shifted.append(((2 * axis.centres(axis.n_places(length)) - (length - 1)) / slack) ** 2)
-    return torch.as_tensor(-CENTRING * (shifted[0][:, None] + shifted[1]), dtype=layout.dtype)
+    def register(self, templates: Tensor) -> Registration:
+        chunks, results = self.chunks, []
+        for batch in templates.split(max(AT_ONCE, chunks.n_templates)):
+            posed = pose_templates(batch, self.places, chunks.dtype)
+            results.append(self.kernel.best_poses(posed, self._penalties, self.lowest))
+        merit, correlation, *pose = (
+            chunks.patches.in_order([torch.cat(values, 1)]) for values in zip(*results, strict=True)
+        )
+        return Registration(merit.double(), correlation.double(), self.places.placements(*pose))
 
+    def cuts(self, where: Placements) -> Tensor:
+        return standardize(cut_at(self.chunks.patches, where, self.places.warps.size))
 
-def reframe(templates: Tensor, kernel: Kernel) -> Tensor:
-    """Average each template's patches in nearby frames and keep the best, until none moves."""
-    layout = kernel.layout
-    moves = _moves(layout.warps.poses).to(layout.device)
-    if len(moves) == 1:
+    def reframe(self, templates: Tensor) -> Tensor:
+        """Average each template's patches in nearby frames and keep the best, until none moves."""
+        moves = _moves(self.places.warps.poses).to(self.chunks.device)
+        for _ in range(MAX_REFRAMINGS if len(moves) > 1 else 0):
+            current = self.register(templates)
+            choice = current.merit.argmax(1, keepdim=True)
+            members = one_hot(choice[:, 0], len(templates)).double()
+            poses = Placements(*(value.gather(1, choice) for value in vars(current.where).values()))
+            cuts = self.cuts(_moved(poses, moves))
+            frames = standardize(
+                torch.einsum("nm,ngchw->mgchw", members * current.correlation, cuts)
+            )
+
+            merit = self.register(frames.flatten(0, 1)).merit.unflatten(1, frames.shape[:2])
+            totals = torch.einsum("nm,nmg->mg", members, merit)
+            best = (totals >= totals.amax(1, keepdim=True) - TIE).int().argmax(1)
+            has_members = (members.sum(0) > 0)[:, None, None, None]
+            each = torch.arange(len(best), device=best.device)
+            templates = frames[each, best].where(has_members, templates)
+            if not best.any():
+                break
         return templates
-    for _ in range(MAX_REFRAMINGS):
-        current = register(templates, kernel)
-        choice = current.merit.argmax(1, keepdim=True)
-        members = one_hot(choice[:, 0], len(templates)).double()
-        poses = Placements(*(value.gather(1, choice) for value in vars(current.where).values()))
-        cuts = standardize(cut_at(layout.patches, _moved(poses, moves), layout.warps.size))
-        frames = standardize(torch.einsum("nm,ngchw->mgchw", members * current.correlation, cuts))
 
-        merit = register(frames.flatten(0, 1), kernel).merit.unflatten(1, frames.shape[:2])
-        totals = torch.einsum("nm,nmg->mg", members, merit)
-        best = (totals >= totals.amax(1, keepdim=True) - TIE).int().argmax(1)
-        has_members = (members.sum(0) > 0)[:, None, None, None]
-        each = torch.arange(len(best), device=best.device)
-        templates = frames[each, best].where(has_members, templates)
-        if not best.any():
-            break
-    return templates
+    def _penalties(self, size: Size) -> Tensor:
+        """(Y, X) by the squared distance from the patch's centre, which is 1 at the last place."""
+        away = []
+        for axis, length in zip(self.places.axes, size, strict=True):
+            slack = max(length - axis.template, 1) + 2 * axis.overhang
+            away.append(((2 * axis.centres(axis.n_places(length)) - (length - 1)) / slack) ** 2)
+        return torch.as_tensor(-CENTRING * (away[0][:, None] + away[1]), dtype=self.chunks.dtype)
 
 
 def _moves(poses: Poses) -> Tensor:
@@ -105,6 +113,7 @@ def _moves(poses: Poses) -> Tensor:
 def _moved(poses: Placements, moves: Tensor) -> Placements:
     """(N, G) from (N, 1) poses, with each move made in the template's own frame."""
     zoom, turn, right, down = moves.T
+    turn, right = (along.where(~poses.mirrored, -along) for along in (turn, right))
     angle = poses.rotation.deg2rad()
     cos, sin = poses.scale * angle.cos(), poses.scale * angle.sin()
     return Placements(
@@ -112,4 +121,5 @@ def _moved(poses: Placements, moves: Tensor) -> Placements:
         rotation=poses.rotation + turn,
         x=poses.x + cos * right + sin * down,
         y=poses.y - sin * right + cos * down,
+        mirrored=poses.mirrored.expand_as(turn),
     )

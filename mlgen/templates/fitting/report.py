@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 import numpy as np
+from torch import Tensor
 
 from mlgen.templates.fitting.history import StageResult
-from mlgen.templates.scoring.chunks import Layout
+from mlgen.templates.scoring.chunks import Chunks
 from mlgen.templates.scoring.parameters import Parameters
 from mlgen.templates.sphere import correlations
 
@@ -21,18 +22,20 @@ class Diagnosis:
     unused_warps: list[tuple[float, float]]  # (scale, rotation) too large for every patch
 
 
-def diagnose(parameters: Parameters, layout: Layout) -> Diagnosis:
-    emptied = parameters.weights * len(layout.patches) < EMPTIED_PATCHES
+def diagnose(parameters: Parameters, chunks: Chunks) -> Diagnosis:
+    emptied = parameters.weights * len(chunks.patches) < EMPTIED_PATCHES
     first, second = np.triu_indices(len(emptied), 1)
     alike = correlations(parameters.templates, parameters.templates).numpy()[first, second]
     merged = alike > MERGED_CORRELATION
-    used = np.any([layout.fits(group.size) for group in layout.patches.groups], axis=0)
+    used = np.any([chunks.places.fits(group.size) for group in chunks.patches.groups], axis=0)
     return Diagnosis(
         emptied=emptied.nonzero()[:, 0].tolist(),
         merged=list(zip(first[merged].tolist(), second[merged].tolist(), strict=True)),
         max_correlation=float(alike.max()) if len(alike) else None,
         unused_warps=[
-            w for w, fits in zip(layout.warps.poses.warps, used, strict=True) if not fits
+            (s, a)
+            for (s, a, flip), fits in zip(chunks.places.warps.poses.warps, used, strict=True)
+            if not fits and not flip
         ],
     )
 
@@ -47,6 +50,7 @@ class FitReport:
     n_flat: int  # patches that were left out
     eta: float | None  # the roughness that the natural background reached
     diagnosis: Diagnosis
+    validation: Tensor | None  # the held-out patches' log ratios, at the end of the first stage
 
     @property
     def restart_log_ratios(self) -> list[float]:
@@ -54,7 +58,7 @@ class FitReport:
 
     def __str__(self) -> str:
         steps = sum(len(r.log_ratios) for r in self.history if r.restart == self.restart)
-        ending = "converged" if self.converged else "stopped at fit.max_iter"
+        ending = "converged" if self.converged else "stopped at max_iter"
         lines = [
             f"Mean log ratio {self.log_ratio:.2f} on {self.n_patches} patches; "
             f"{ending} after {steps} iterations."
@@ -87,6 +91,6 @@ class FitReport:
             warps = ", ".join(f"{scale:g} at {angle:g} deg" for scale, angle in found.unused_warps)
             lines.append(
                 f"Too large for every patch, and so never used: scale {warps}. "
-                "Lower model.size or raise poses.overhang to use them."
+                "Use smaller templates or a larger overhang to use them."
             )
         return lines

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from mlgen.templates.fitting.registration import Registrar
 from mlgen.templates.fitting.start import patch_start, random_start
-from mlgen.templates.kernels.choice import Kernel
-from mlgen.templates.scoring.chunks import Layout
+from mlgen.templates.scoring.chunks import Chunks
+from mlgen.templates.scoring.parameters import PRIORS
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ IID_STAGE = Stage("iid", held=("null",))
 SHARED_STAGE = Stage("shared_sigma", sigmas=_pooled, max_rounds=10)
 FINAL_STAGE = Stage("own_sigma", held=("templates",), sigmas=torch.clone)
 # Under a smooth background, free weights and priors drift to a few templates and poses.
-RATES_STAGE = replace(FINAL_STAGE, held=("templates", "weights", "scale_priors", "rotation_priors"))
+RATES_STAGE = replace(FINAL_STAGE, held=("templates", "weights", *PRIORS))
 EXACT_STAGE = Stage("exact_sigma", exact=True)
 
 
@@ -48,7 +49,7 @@ EXACT_STAGE = Stage("exact_sigma", exact=True)
 class Schedule:
     """A start and its stages. The i.i.d. background needs only the first stage."""
 
-    start: Callable[[Layout, type[Kernel], torch.Generator], Tensor]
+    start: Callable[[Chunks, Callable[[Chunks], Registrar], torch.Generator], Tensor]
     stages: tuple[Stage, ...]
 
 

@@ -1,14 +1,18 @@
 """Where EM starts: templates cut from the patches, or noise as in the paper."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from mlgen.core.errors import InputError
 from mlgen.core.images.patches import Patches
-from mlgen.templates.fitting.registration import reframe, register
-from mlgen.templates.kernels.choice import Kernel
-from mlgen.templates.scoring.chunks import Layout
-from mlgen.templates.scoring.reducers import Placements, cut_at, placements, unravel
+from mlgen.core.images.storage import as_tensor
+from mlgen.templates.fitting.registration import Registrar
+from mlgen.templates.poses.placements import Placements
+from mlgen.templates.scoring.chunks import Chunks
+from mlgen.templates.scoring.reducers import unravel
 from mlgen.templates.scoring.windows import cut_windows
 from mlgen.templates.sphere import standardize
 
@@ -20,23 +24,35 @@ MIN_DONORS = 32
 CONSENSUS_ROUNDS = 3
 
 
-def random_start(layout: Layout, kind: type[Kernel], generator: torch.Generator) -> Tensor:
-    shape = (layout.n_templates, layout.channels, *layout.warps.size)
-    return standardize(torch.randn(shape, generator=generator)).to(layout.device)
+def random_start(
+    chunks: Chunks, registrar: Callable[[Chunks], Registrar], generator: torch.Generator
+) -> Tensor:
+    shape = (chunks.n_templates, chunks.places.channels, *chunks.places.warps.size)
+    return standardize(torch.randn(shape, generator=generator)).to(chunks.device)
 
 
-def patch_start(layout: Layout, kind: type[Kernel], generator: torch.Generator) -> Tensor:
+def given_start(start: Tensor, shape: torch.Size) -> Tensor:
+    templates = as_tensor(start).double()
+    templates = templates[:, None] if templates.ndim == 3 else templates
+    if templates.shape != shape or not (standardize(templates).flatten(1).norm(dim=1) > 0).all():
+        raise InputError(f"`start` must be {tuple(shape)} finite templates, none of them flat")
+    return standardize(templates)
+
+
+def patch_start(
+    chunks: Chunks, registrar: Callable[[Chunks], Registrar], generator: torch.Generator
+) -> Tensor:
     """Greedy k-means++ over cuts of the patches; with poses, each seed is then reframed."""
-    count = layout.n_templates
-    in_sample = _choose(layout.patches, max(MIN_SAMPLE, SAMPLE_PER_TEMPLATE * count), generator)
-    sample = kind(layout.of(layout.patches.select(in_sample)))
+    count = chunks.n_templates
+    in_sample = _choose(chunks.patches, max(MIN_SAMPLE, SAMPLE_PER_TEMPLATE * count), generator)
+    sample = registrar(chunks.of(chunks.patches.select(in_sample)))
     donors = max(MIN_DONORS, DONORS_PER_TEMPLATE * count)
-    is_donor = _choose(sample.layout.patches, donors, generator)
+    is_donor = _choose(sample.chunks.patches, donors, generator)
     candidates = _candidates(sample, is_donor)
     owners = is_donor.nonzero()[:, 0].repeat_interleave(candidates.shape[1])
     candidates = candidates.flatten(0, 1)
-    merits = register(candidates, sample).merit.cpu()
-    return reframe(candidates[choose_seeds(merits, owners, count, generator)], sample)
+    merits = sample.register(candidates).merit.cpu()
+    return sample.reframe(candidates[choose_seeds(merits, owners, count, generator)])
 
 
 def choose_seeds(
@@ -67,33 +83,27 @@ def _choose(patches: Patches, count: int, generator: torch.Generator) -> Tensor:
     return torch.randperm(len(patches), generator=generator) < count
 
 
-def _candidates(kernel: Kernel, is_donor: Tensor) -> Tensor:
+def _candidates(sample: Registrar, is_donor: Tensor) -> Tensor:
     """(donors, kinds, C, h, w) cuts: guesses at where the thing is in each donor."""
-    sample = kernel.layout
-    poses, size = sample.warps.poses, sample.warps.size
-    cuts = [standardize(cut_at(sample.patches, _centres(sample), size))]
+    poses, cuts = sample.places.warps.poses, [sample.cuts(_centres(sample.chunks))]
     if poses.shifts or len(poses.warps) > 1:
         # Patches of one kind of thing align to their own mean, which gives seeds a common frame.
         for _ in range(CONSENSUS_ROUNDS):
-            where = register(cuts[0].mean(0), kernel).where
-            cuts[0] = standardize(cut_at(sample.patches, where, size))
-        cuts.append(standardize(cut_at(sample.patches, _most_contrast(sample), size)))
-    return torch.cat(cuts, 1)[is_donor.to(sample.device)]
+            cuts[0] = sample.cuts(sample.register(cuts[0].mean(0)).where)
+        cuts.append(sample.cuts(_most_contrast(sample.chunks)))
+    return torch.cat(cuts, 1)[is_donor.to(sample.chunks.device)]
 
 
-def _centres(layout: Layout) -> Placements:
-    size = torch.tensor(layout.warps.size)
-    centres = (layout.patches.sizes() - size) // 2 + (size - 1) / 2
-    y, x = centres.to(layout.device).double().T[..., None]
-    return Placements(torch.ones_like(x), torch.zeros_like(x), x, y)
+def _centres(chunks: Chunks) -> Placements:
+    size = torch.tensor(chunks.places.warps.size)
+    centres = (chunks.patches.sizes() - size) // 2 + (size - 1) / 2
+    y, x = centres.to(chunks.device).double().T[..., None]
+    return Placements(torch.ones_like(x), zeros := torch.zeros_like(x), x, y, zeros.bool())
 
 
-def _most_contrast(layout: Layout) -> Placements:
+def _most_contrast(chunks: Chunks) -> Placements:
     peaks = []
-    for chunk in layout.chunks():
-        windows = cut_windows(chunk, layout)
-        energy = windows.inverse_norms.pow(-2).where(windows.inverse_norms > 0, 0)
-        contrast = (energy / windows.counts).where(windows.allowed, -1)[:, 0]
-        peaks.append(unravel(contrast.flatten(0, 2).argmax(0), contrast.shape[:3]))
-    warp, down, across = layout.patches.in_order(peaks).T[..., None]
-    return placements(warp, down, across, layout)
+    for chunk in chunks:
+        contrast = cut_windows(chunk).variances[:, 0]
+        peaks.append(torch.stack(unravel(contrast.flatten(0, 2).argmax(0), contrast.shape[:3]), 1))
+    return chunks.places.placements(*chunks.patches.in_order(peaks).T[..., None])

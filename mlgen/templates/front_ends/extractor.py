@@ -1,129 +1,159 @@
-"""What happens to a patch before it is correlated."""
+"""From pixels to feature maps. The rest of mlgen knows a front end only through this.
 
-from dataclasses import dataclass
-from typing import Any, ClassVar
+A front end is any ``nn.Module`` from (N, C, H, W) to (N, C', H / stride, W / stride), with the
+integers ``stride`` and ``margin``. docs/extending.md lists its optional members.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.functional import interpolate
+from torch import Tensor, nn
 
-from mlgen.core.errors import InputError
-from mlgen.core.images.patches import Patches, Size, format_size
+from mlgen.core.devices import upload
+from mlgen.core.errors import InputError, first_line
+from mlgen.core.guest import as_guest
+from mlgen.core.images.patches import Patches, Shape, Size, format_size
+from mlgen.core.images.ranges import stretch
+from mlgen.core.seeds import Stream, seeded
+from mlgen.templates.front_ends.resizing import Resize
 
-Shape = tuple[int, int, int]
-
-
-@dataclass(frozen=True)
-class FrontEnd:
-    """The identity: templates are correlated with the pixels as they are."""
-
-    name: ClassVar[str] = "identity"
-    stride: ClassVar[int] = 1  # pixels between the samples of ``dense``
-    halo: ClassVar[int] = 0  # how many samples away the pixels are that one of them depends on
-
-    def __call__(self, pixels: Tensor) -> Tensor:
-        return pixels
-
-    def tables(self, size: Size, device: torch.device) -> dict[str, Tensor]:
-        """The constants for patches of one size. An exported scorer keeps them as its buffers."""
-        return {}
-
-    def with_tables(self, pixels: Tensor, tables: dict[str, Tensor]) -> Tensor:
-        """The same as calling it, but no tensor is made on any particular device."""
-        return self(pixels)
-
-    def dense(self, images: Tensor, tables: dict[str, Tensor]) -> Tensor:
-        """The same for whole images, which are already at the resolution of the output."""
-        return images
-
-    def fitted(self, background: Tensor) -> "FrontEnd":
-        """With whatever it learns from background patches."""
-        return self
-
-    def output_size(self, size: Size) -> Size:
-        return size
-
-    def background_shape(self, template: Shape, patch_size: Size) -> Shape:
-        """Of the part of a patch that a template covers."""
-        sides = zip(template[1:], patch_size, self.output_size(patch_size), strict=True)
-        height, width = (round(side * fine / coarse) for side, fine, coarse in sides)
-        return template[0], height, width
-
-    def lift(self, pixels: Tensor, wanted: Tensor) -> Tensor:
-        """Change ``pixels`` so that the front end turns them into ``wanted``."""
-        return wanted
-
-    def for_windows(self, size: Size) -> "FrontEnd":
-        """The same front end for the part of a patch that a template of ``size`` covers."""
-        return self
-
-    def apply(self, patches: Patches) -> Patches:
-        return patches
-
-    def as_dict(self) -> dict[str, Any]:
-        return {"name": self.name, **vars(self)}
+BATCH = 512
+PROBE_CELLS = 12
+# Half of a step between 8 directions. Up to here, a turned map is near the map of a turned image.
+MAX_PLAIN_TURN = 22.5
 
 
-@dataclass(frozen=True)
-class Downsample(FrontEnd):
-    """Average a patch of any higher resolution down to ``resolution`` (height, width)."""
+class Extractor(nn.Module):
+    """Resizes, and then runs the front end. Without either, the maps are the pixels.
 
-    name: ClassVar[str] = "downsample"
-    resolution: tuple[int, ...]
+    Args:
+        like: an empty tensor with the front end's device and dtype.
+    """
 
-    def __post_init__(self) -> None:
-        if len(self.resolution) != 2 or min(self.resolution) < 2:
+    like: Tensor
+
+    def __init__(self, front_end: Any, resize: Resize | None, channels: int, like: Tensor) -> None:
+        super().__init__()
+        self.front_end, self.resize, self.channels = front_end, resize, channels
+        self.register_buffer("like", like)
+        self.is_linear = front_end is None  # then maps can be turned back into pixels
+        self.whitens = getattr(front_end, "whitens", False)
+        own = (getattr(front_end, name, None) for name in ("stride", "margin"))
+        stride, margin = (1, 0) if self.is_linear else own
+        if not (isinstance(stride, int) and isinstance(margin, int) and stride > 0 <= margin):
             raise InputError(
-                f"model.resolution={list(self.resolution)}: give [height,width], each 2 or more"
+                f"the `front_end` {type(front_end).__name__} needs whole numbers as attributes: "
+                "stride, 1 or more, and margin, 0 or more"
             )
-        object.__setattr__(self, "resolution", tuple(map(int, self.resolution)))
+        self.stride, self.margin = stride, margin
 
-    def __call__(self, pixels: Tensor) -> Tensor:
-        return self.with_tables(pixels, self.tables(_size_of(pixels), pixels.device))
+    @classmethod
+    def probed(cls, front_end: Any, resize: Resize | None, channels: int | None) -> "Extractor":
+        """For a new model. Left out, the channels are 1 if the front end takes that, or else 3."""
+        if not isinstance(front_end, nn.Module | None):
+            raise InputError(f"`front_end` is a {type(front_end).__name__}; give an nn.Module")
+        tensors = front_end.eval().state_dict().values() if front_end is not None else ()
+        like = next((t.new_empty(0) for t in tensors if t.is_floating_point()), torch.empty(0))
+        for count in (1, 3) if channels is None else (channels,):
+            try:
+                (extractor := cls(front_end, resize, count, like)).probe()
+                return extractor
+            except RuntimeError as error:
+                trouble = first_line(error)
+        raise InputError(
+            f"the `front_end` fails on {channels or '1 and on 3'}-channel images ({trouble}); "
+            "give the model its `channels`, and see that `read_patches(colour)` agrees"
+        )
 
-    def with_tables(self, pixels: Tensor, tables: dict[str, Tensor]) -> Tensor:
-        pixels = pixels.double()
-        corner = pixels[..., :1, :1, :1]  # averaging around it keeps a flat patch exactly flat
-        return tables["down"] @ (pixels - corner) @ tables["across"].T + corner
+    @as_guest
+    @torch.no_grad()
+    def probe(self) -> Tensor:
+        """The maps of a fixed image of noise, on the CPU."""
+        shape = (1, self.channels, *[PROBE_CELLS * self.stride] * 2)
+        return self.dense(torch.rand(shape, generator=seeded(0, Stream.PROBE)))[0].cpu()
 
-    def output_size(self, size: Size) -> Size:
-        return self.resolution[0], self.resolution[1]
+    def forward(self, pixels: Tensor) -> Tensor:
+        """The maps of (n, C, H, W) patches, on the patches' own device."""
+        if self.is_linear:
+            return self.resized(pixels)
+        maps = self.dense(self._stretched(pixels))
+        return maps if maps.device == pixels.device else maps.to(pixels.device)
 
-    def lift(self, pixels: Tensor, wanted: Tensor) -> Tensor:
-        down, across = map(_smooth_inverse, self.tables(_size_of(pixels), pixels.device).values())
-        return pixels + down @ (wanted - self(pixels)) @ across.T
+    def dense(self, images: Tensor) -> Tensor:
+        """The maps of images that run from about 0 to 1, with no resizing."""
+        if self.is_linear:
+            return images
+        cells = [side // self.stride for side in images.shape[2:]]
+        images = images[..., : cells[0] * self.stride, : cells[1] * self.stride]
+        maps = self.front_end(upload(images, self.like.device).to(self.like.dtype))
+        if list(maps.shape[2:]) != cells:
+            raise InputError(
+                f"the `front_end` turned {tuple(images.shape)} into {tuple(maps.shape)}, but its "
+                f"stride of {self.stride} promises {format_size(cells)} cells; pad its filters"
+            )
+        return maps
 
-    def for_windows(self, size: Size) -> FrontEnd:
-        return Downsample(size)
+    def resized(self, pixels: Tensor) -> Tensor:
+        return pixels if self.resize is None else self.resize(pixels)
 
-    def apply(self, patches: Patches) -> Patches:
+    def maps_of(self, patches: Patches) -> Patches:
+        if self.is_linear and self.resize is None:
+            return patches
+        patches.check_not_empty()
         for group in patches.groups:
-            patches.check_channels(group, patches.groups[0].pixels.shape[1])
-            if group.size[0] < self.resolution[0] or group.size[1] < self.resolution[1]:
-                raise InputError(
-                    f"{patches.describe(group.indices[0])} is {format_size(group.size)}, below the "
-                    f"model's resolution of {format_size(self.resolution)}; use larger patches"
-                )
-        return patches.map(self)
+            if self.resize is not None:
+                self.resize.check(group.size, patches.name(group))
+            if min(self.cells(group.size)) < 2:
+                raise InputError(f"{patches.name(group)} is under two cells across; enlarge it")
+        return patches.map(self, BATCH)
 
-    def tables(self, size: Size, device: torch.device) -> dict[str, Tensor]:
-        """For each axis, (coarse, fine): the share of each coarse pixel that a fine one covers."""
-        matrices = {}
-        for name, coarse, fine in zip(("down", "across"), self.resolution, size, strict=True):
-            edges = torch.arange(coarse + 1, dtype=torch.float64, device=device)
-            starts = torch.arange(fine, device=device)
-            covered = (edges[:, None] * fine / coarse - starts).clamp(0, 1)
-            matrices[name] = covered.diff(dim=0) * coarse / fine
-        return matrices
+    def cells(self, size: Size) -> Size:
+        """The size of a patch's maps."""
+        height, width = self.resize.resolution if self.resize else size
+        return height // self.stride, width // self.stride
 
+    def pixels(self, cells: Sequence[int]) -> Size:
+        """What so many cells cover of a resized patch."""
+        return cells[0] * self.stride, cells[1] * self.stride
 
-def _size_of(pixels: Tensor) -> Size:
-    return pixels.shape[-2], pixels.shape[-1]
+    def cell_sizes(self, patches: Patches) -> Tensor:
+        """(N, 2) a cell's height and width, in each patch's own pixels."""
+        sizes = patches.sizes().double()
+        return (
+            self.stride
+            * sizes
+            / (sizes.new_tensor(self.resize.resolution) if self.resize else sizes)
+        )
 
+    def for_windows(self, cells: Size, patch_size: Size) -> tuple["Extractor", Shape]:
+        """For the part of a patch that a template covers: its extractor, and its shape."""
+        window = self.pixels(cells)
+        if self.resize is None:
+            return self, (self.channels, *window)
+        sides = zip(window, patch_size, self.resize.resolution, strict=True)
+        covered = [round(side * given / resized) for side, given, resized in sides]
+        # Small crops are enlarged, and a background must be as blurred as they are.
+        height, width = covered if self.resize.area else min(covered, window, key=math.prod)
+        own = Extractor(self.front_end, type(self.resize)(window), self.channels, self.like)
+        return own, (self.channels, height, width)
 
-def _smooth_inverse(average: Tensor) -> Tensor:
-    """A (fine, coarse) enlargement that ``average`` undoes, without the blocks of repetition."""
-    coarse, fine = average.shape
-    identity = torch.eye(coarse, dtype=average.dtype, device=average.device)
-    enlarge = interpolate(identity[None], fine, mode="linear")[0].T
-    return enlarge @ torch.linalg.inv(average @ enlarge)
+    def fit_(self, background: Tensor) -> None:
+        """Let the front end learn from background patches, if it does."""
+        if hasattr(self.front_end, "fit_background_"):
+            images = torch.cat(list(map(self._stretched, background.split(BATCH))))
+            self.front_end.fit_background_(images)
+
+    def check_warps(self, warps: Sequence[Sequence[float]]) -> None:
+        """Training warps the maps, which moves a feature but does not turn it."""
+        turns = (180 if flip else abs((angle + 180) % 360 - 180) for _, angle, flip in warps)
+        if not getattr(self.front_end, "isotropic", self.is_linear) and max(turns) > MAX_PLAIN_TURN:
+            raise InputError(
+                f"the channels of this `front_end` may change as an image turns, so keep "
+                f"`rotations` within {MAX_PLAIN_TURN} degrees and leave `mirror` out; "
+                "a scan has no such limit"
+            )
+
+    def _stretched(self, pixels: Tensor) -> Tensor:
+        return self.resized(stretch(upload(pixels, self.like.device).double()).to(self.like.dtype))

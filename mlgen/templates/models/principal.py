@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mlgen.core.devices import resolve_device, upload
 from mlgen.core.errors import InputError
@@ -14,9 +14,10 @@ from mlgen.core.guest import as_guest
 from mlgen.core.images.patches import Patches, PatchesLike, format_size
 from mlgen.core.images.storage import batches
 from mlgen.core.memory import Memory, check_chunk_size
+from mlgen.core.seeds import seeded
 from mlgen.templates.backgrounds.interface import Background, draw_for_fitting
 from mlgen.templates.models.copula import N_KNOTS, GaussianCopula
-from mlgen.templates.models.sampling import draw_backgrounds, project, seeded
+from mlgen.templates.models.sampling import draw_backgrounds, project
 from mlgen.templates.models.template_model import TemplateModel, require_size
 from mlgen.templates.scoring.reducers import Matches
 from mlgen.templates.sphere import correlations, standardize
@@ -45,11 +46,11 @@ class PrincipalTemplates(TemplateModel):
     def __init__(
         self, n_templates: int, size: Sequence[int], channels: int = 1, one_sided: bool = True
     ) -> None:
-        super().__init__(n_templates, size, channels, one_sided)
+        super().__init__(n_templates, size, channels, channels, one_sided)
         if not n_templates + 2 < math.prod(self.size) * channels <= MAX_PIXELS:
             raise InputError(
                 f"{n_templates} principal templates of {format_size(size)} need from "
-                f"{n_templates + 3} to {MAX_PIXELS:,} pixels; change data.size or model.n_templates"
+                f"{n_templates + 3} to {MAX_PIXELS:,} pixels; change `size` or `n_templates`"
             )
         self.feature_density = GaussianCopula(n_templates)
         self.background_density = GaussianCopula(n_templates)
@@ -85,13 +86,13 @@ class PrincipalTemplates(TemplateModel):
         log_ratio, first = pairs[:, 0].to(dtype), pairs[:, 1]
         zeros = torch.zeros_like(log_ratio, dtype=torch.float64)
         y, x = (zeros + (side - 1) / 2 for side in self.size)
-        return Matches(zeros + 1, zeros, x, y, zeros.long(), first, log_ratio)
+        return Matches(zeros + 1, zeros, x, y, zeros.bool(), zeros.long(), first, log_ratio)
 
     def _features(
         self, patches: Patches, chunk_size: int | None, memory: Memory | None
     ) -> Iterator[Tensor]:
         device = self.templates.device
-        require_size(patches, self.size, self.templates.shape[1])
+        require_size(patches, self.size)
         check_chunk_size(chunk_size)
         if not len(patches):
             yield self.templates.new_zeros(0, len(self.templates), dtype=torch.float64)
@@ -130,9 +131,8 @@ class PrincipalTemplates(TemplateModel):
         self, patches: PatchesLike, background: Background, seed: int, device: str | torch.device
     ) -> None:
         """What ``mlgen.fit`` does with this model."""
-        patches, (count, channels) = self.read(patches), self.templates.shape[:2]
-        require_size(patches, self.size, channels)
-        patches.check_finite()
+        patches, (count, channels) = self.read_for_fitting(patches), self.templates.shape[:2]
+        require_size(patches, self.size)
         where = resolve_device(device)
         if len(patches) < count + 2:
             raise _too_few(count)
@@ -153,7 +153,7 @@ class PrincipalTemplates(TemplateModel):
         self.background = background.portable(sample)
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
+    def from_config(cls, config: dict[str, Any], front_end: nn.Module | None = None) -> Self:
         return cls(**config)
 
 
@@ -171,6 +171,6 @@ def _condensed(patches: Patches, device: torch.device) -> tuple[Tensor, Tensor]:
 
 def _too_few(count: int) -> InputError:
     return InputError(
-        f"model.n_templates={count} needs at least {count + 2} different patches that are not "
+        f"`n_templates={count}` needs at least {count + 2} different patches that are not "
         "flat; lower it, or add patches"
     )

@@ -2,24 +2,18 @@
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from mlgen.core.errors import InputError
+from mlgen.core.images.patches import Patches, Shape
+from mlgen.core.images.ranges import IMAGE
 from mlgen.templates.backgrounds.interface import Background
-from mlgen.templates.front_ends.extractor import Shape
-from mlgen.templates.sphere import IMAGE, standardize
+from mlgen.templates.front_ends.extractor import Extractor
+from mlgen.templates.sphere import standardize
 
 MAX_SAMPLE_NUMBERS = 2**26
-
-
-def seeded(seed: int, stream: int = 0) -> torch.Generator:
-    """One of the independent random streams that a seed gives, on the CPU."""
-    if seed < 0:
-        raise InputError(f"seed={seed}: give 0 or more")
-    state = np.random.SeedSequence([seed, stream]).generate_state(1)[0]
-    return torch.Generator().manual_seed(int(state))
+BLENDS = 16
 
 
 def draw_backgrounds(
@@ -27,7 +21,7 @@ def draw_backgrounds(
 ) -> Tensor:
     """(n, C, H, W) float64 patches. A background that has fewer repeats them."""
     if not 1 <= n <= MAX_SAMPLE_NUMBERS // math.prod(shape):
-        raise InputError(f"n={n}: give from 1 to {MAX_SAMPLE_NUMBERS // math.prod(shape):,}")
+        raise InputError(f"`n={n}`: give from 1 to {MAX_SAMPLE_NUMBERS // math.prod(shape):,}")
     patches = background.sample(n, shape, generator).patches
     return patches[torch.arange(n) % len(patches)].double()
 
@@ -56,3 +50,20 @@ def project(patches: Tensor, templates: Tensor, correlations: Tensor) -> Tensor:
     moved = along.view_as(patches) + room[:, :, None, None] * across
     mean = patches.mean(IMAGE, keepdim=True)
     return mean + moved * (patches - mean).square().sum(IMAGE, keepdim=True).sqrt()
+
+
+def blend_with_means(
+    patches: Tensor, means: Tensor, templates: Tensor, wanted: Tensor, extractor: Extractor
+) -> Tensor:
+    """In place of ``project``, for features that cannot be turned back into pixels.
+
+    Each patch is blended with its mean, as far as brings its correlation nearest to the wanted one.
+    """
+    best = patches = standardize(extractor.resized(patches))
+    templates, least = standardize(templates), torch.full((len(patches), 1, 1, 1), torch.inf)
+    for share in torch.linspace(0, 0.85, BLENDS):  # some of the background always stays
+        blends = torch.lerp(patches, means.to(patches), share.to(patches))
+        maps = standardize(extractor.maps_of(Patches.of_stack(blends)).stack())
+        errors = ((maps * templates).sum(IMAGE) - wanted).abs().view_as(least)
+        best, least = blends.where(errors < least, best), torch.minimum(errors, least)
+    return best

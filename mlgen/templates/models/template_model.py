@@ -1,10 +1,11 @@
 """What every model that is made of templates has."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from mlgen.core.configured import ConfiguredModule
@@ -12,8 +13,10 @@ from mlgen.core.devices import refuse_mps
 from mlgen.core.errors import InputError
 from mlgen.core.images.forms import Reader
 from mlgen.core.images.patches import Patches, PatchesLike, Size, as_patches, format_size
+from mlgen.core.images.pictures import encoded, image_grid
 from mlgen.core.memory import Memory
-from mlgen.templates.backgrounds.interface import IID, Background
+from mlgen.templates.backgrounds.interface import Background
+from mlgen.templates.backgrounds.noise import IID
 from mlgen.templates.scoring.reducers import Matches
 from mlgen.templates.sphere import standardize
 
@@ -25,6 +28,7 @@ class TemplateModel(ConfiguredModule):
 
     Attributes:
         templates: (M, C, h, w) parameter; each has zero mean and unit norm.
+        channels: of the images that it takes. Others are converted to them.
         one_sided: whether a negative correlation can only lower the score. If not, the score is
             the paper's, under which a photographic negative can beat the background.
         background: what ``sample`` draws on. ``fit`` sets it, and it is saved with the model.
@@ -32,40 +36,63 @@ class TemplateModel(ConfiguredModule):
     """
 
     def __init__(
-        self, n_templates: int, size: Sequence[int], channels: int, one_sided: bool
+        self, n_templates: int, size: Sequence[int], channels: int, depth: int, one_sided: bool
     ) -> None:
         super().__init__()
-        self.one_sided = bool(one_sided)
+        self.channels, self.one_sided = channels, bool(one_sided)
         if n_templates < 1 or channels < 1:
-            key = "model.n_templates" if n_templates < 1 else "channels"
-            raise InputError(f"{key} must be 1 or more")
+            raise InputError(
+                f"`{'n_templates' if n_templates < 1 else 'channels'}` must be 1 or more"
+            )
         if not isinstance(size, Sequence) or len(size) != 2 or min(size) < 2:
-            raise InputError(f"model.size={size}: give [height,width], each 2 or more")
+            raise InputError(f"`size={size}`: give [height,width], each 2 or more")
         self.size: Size = (int(size[0]), int(size[1]))
-        if n_templates * channels * self.size[0] * self.size[1] > MAX_TEMPLATE_NUMBERS:
+        if n_templates * depth * self.size[0] * self.size[1] > MAX_TEMPLATE_NUMBERS:
             raise InputError(
                 f"{n_templates} templates of {format_size(size)} take more than "
-                f"{MAX_TEMPLATE_NUMBERS:,} numbers; lower model.n_templates or data.size"
+                f"{MAX_TEMPLATE_NUMBERS:,} numbers; lower `n_templates` or `size`"
             )
-        self.templates = nn.Parameter(standardize(torch.randn(n_templates, channels, *self.size)))
+        self.templates = nn.Parameter(standardize(torch.randn(n_templates, depth, *self.size)))
         self.background: Background = IID()
         self.metadata: dict[str, Any] = {}
+
+    @property
+    def reader(self) -> Reader:
+        is_direct = self.channels == self.templates.shape[1]
+        return Reader(
+            self.channels, min(self.size[1], Reader.narrowest) if is_direct else Reader.narrowest
+        )
 
     def read(self, patches: PatchesLike) -> Patches:
         """Images in any form, with the channels that this model takes."""
         refuse_mps(self.templates.device)
-        is_direct = self.takes_channels == self.templates.shape[1]
-        narrowest = min(self.size[1], Reader.narrowest) if is_direct else Reader.narrowest
-        return as_patches(patches, Reader(self.takes_channels, narrowest))
+        return as_patches(patches, self.reader)
 
-    @property
-    def takes_channels(self) -> int:
-        return self.templates.shape[1]
+    def read_for_fitting(self, patches: PatchesLike) -> Patches:
+        groups = patches.groups if isinstance(patches, Patches) else []
+        if self.channels == 1 and (kept := max([g.channels for g in groups], default=1)) > 1:
+            raise InputError(
+                f"the patches were read in colour, so give the model `channels={kept}`"
+            )
+        (given := self.read(patches)).check_finite()
+        if not len(given):
+            raise InputError("there are no patches; pass at least one")
+        return given
 
     @property
     def pictures(self) -> Tensor:
         """(M, C, h, w) what to show for each template."""
         return self.templates
+
+    def captions(self) -> list[str]:
+        return list(map(str, range(len(self.templates))))
+
+    def picture(self) -> Image.Image:
+        """The templates with their numbers, as a notebook shows the model."""
+        return image_grid(self.pictures.detach(), self.captions())
+
+    def _repr_png_(self) -> bytes:
+        return encoded(self.picture())
 
     @abstractmethod
     def match(
@@ -78,8 +105,7 @@ class TemplateModel(ConfiguredModule):
         """(n, C, H, W) standardized samples: exact under ``IID``, otherwise approximate."""
 
     def get_config(self) -> dict[str, Any]:
-        count, channels = self.templates.shape[:2]
-        shape = {"n_templates": count, "size": self.size, "channels": channels}
+        shape = {"n_templates": len(self.templates), "size": self.size, "channels": self.channels}
         return shape | {"one_sided": self.one_sided}
 
     def configure_(self, config: dict[str, Any]) -> None:
@@ -87,7 +113,8 @@ class TemplateModel(ConfiguredModule):
 
     @classmethod
     @abstractmethod
-    def from_config(cls, config: dict[str, Any]) -> Self: ...
+    def from_config(cls, config: dict[str, Any], front_end: nn.Module | None = None) -> Self:
+        """``front_end`` is the user's own, if the config names one."""
 
     @torch.no_grad()
     def project_(self) -> Self:
@@ -99,13 +126,11 @@ class TemplateModel(ConfiguredModule):
         return f"n_templates={len(self.templates)}, size={self.size}"
 
 
-def require_size(patches: Patches, size: Size, channels: int) -> None:
+def require_size(patches: Patches, size: Size, seen_as: Callable[[Size], Any] = tuple) -> None:
     """Refuse what a model without shifts cannot score."""
     for group in patches.groups:
-        group_name = patches.describe(group.indices[0])
-        patches.check_channels(group, channels)
-        if group.size != size:
+        if seen_as(group.size) != seen_as(size):
             raise InputError(
-                f"{group_name} is {format_size(group.size)}, but this model has no shifts and "
-                f"scores {format_size(size)} patches; resize it (data.size=[{size[0]},{size[1]}])"
+                f"{patches.name(group)} is {format_size(group.size)}, but this model has no shifts "
+                f"and scores {format_size(size)} patches; use `read_patches(size={list(size)})`"
             )

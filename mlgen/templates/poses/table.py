@@ -1,14 +1,18 @@
-"""The set of poses that a model mixes over."""
+"""The poses that a model mixes over, and their priors. Training and scanning share the table."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import product
+
+import torch
+from torch import Tensor
 
 from mlgen.core.errors import InputError
-from mlgen.templates.poses.angles import distinct_turns
 
 SCALE_RANGE = (0.25, 4.0)
 MAX_WARPS = 1024
+Axes = tuple[Sequence[float], ...]  # the scales, the rotations, and (False,) or (False, True)
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class Poses:
         overhang: how many pixels a warped template may reach past each edge of the patch.
         tidy: whether angles that are the same turn, such as -180 and 180, count once, and
             whether, with shifts, a template that is turned on its side lands on whole pixels.
+        mirror: whether a template may also be flipped from left to right, before it is turned.
     """
 
     scales: Sequence[float] = (1.0,)
@@ -29,26 +34,26 @@ class Poses:
     shifts: bool = False
     overhang: int = 0
     tidy: bool = True
+    mirror: bool = False
 
     def __post_init__(self) -> None:
         for key in ("scales", "rotations"):
             values = tuple(float(value) for value in getattr(self, key))
             if not values or len(set(values)) < len(values) or not all(map(math.isfinite, values)):
-                raise InputError(f"poses.{key}={list(values)}: give distinct, finite numbers")
+                raise InputError(f"`{key}={list(values)}`: give distinct, finite numbers")
             object.__setattr__(self, key, values)
         if self.tidy:
             object.__setattr__(self, "rotations", distinct_turns(self.rotations))
         low, high = SCALE_RANGE
         if not all(low <= scale <= high for scale in self.scales):
-            raise InputError(f"poses.scales={list(self.scales)}: keep them from {low} to {high}")
-        if len(self.scales) * len(self.rotations) > MAX_WARPS:
-            raise InputError(
-                f"poses.scales and poses.rotations make more than {MAX_WARPS} warps; give fewer"
-            )
+            raise InputError(f"`scales={list(self.scales)}`: keep them from {low} to {high}")
+        if math.prod(map(len, self.axes)) > MAX_WARPS:
+            raise InputError(f"`scales` and `rotations` make over {MAX_WARPS} warps; give fewer")
         if self.overhang < 0 or self.overhang != int(self.overhang):
-            raise InputError(f"poses.overhang={self.overhang}: give a whole number, 0 or more")
-        object.__setattr__(self, "overhang", int(self.overhang))
-        object.__setattr__(self, "shifts", bool(self.shifts))
+            raise InputError(f"`overhang={self.overhang}`: give a whole number, 0 or more")
+        vars(self).update(
+            overhang=int(self.overhang), shifts=bool(self.shifts), mirror=bool(self.mirror)
+        )
 
     @classmethod
     def nose(cls) -> "Poses":
@@ -56,6 +61,43 @@ class Poses:
         return cls(scales=(0.83, 1.0, 1.17), rotations=(-6.7, 0.0, 6.7), shifts=True, overhang=1)
 
     @property
-    def warps(self) -> list[tuple[float, float]]:
-        """Every (scale, rotation); the rotation varies fastest."""
-        return [(scale, rotation) for scale in self.scales for rotation in self.rotations]
+    def axes(self) -> Axes:
+        return self.scales, self.rotations, (False, True)[: 1 + self.mirror]
+
+    @property
+    def warps(self) -> list[tuple[float, ...]]:
+        """Every (scale, rotation, mirrored). The last varies fastest."""
+        return list(product(*self.axes))
+
+    @property
+    def is_unwarped(self) -> bool:
+        return self.warps == [(1, 0, False)]
+
+
+@dataclass(frozen=True)
+class PoseTable:
+    """A row for each (scale, rotation, mirrored), with its prior under each template.
+
+    Attributes:
+        factors: for each axis, (M, values) priors. A row's prior is their product.
+    """
+
+    axes: Axes
+    factors: Sequence[Tensor]
+
+    @property
+    def rows(self) -> list[tuple[float, ...]]:
+        return list(product(*self.axes))
+
+    @property
+    def priors(self) -> Tensor:
+        """(V, M)"""
+        return torch.einsum("mz,ma,mf->zafm", *self.factors).flatten(0, 2)
+
+
+def distinct_turns(angles: Iterable[float]) -> tuple[float, ...]:
+    """Of angles that are the same turn, as -180 and 180 are, only the first."""
+    firsts: dict[float, float] = {}
+    for angle in angles:
+        firsts.setdefault(round(angle % 360, 9) % 360, float(angle))
+    return tuple(firsts.values())

@@ -1,4 +1,4 @@
-"""Scaling and turning templates, and undoing that on patches, through kornia's affine grids."""
+"""Scaled, turned and mirrored templates."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,47 +6,25 @@ from dataclasses import dataclass, replace
 import torch
 from kornia import geometry
 from torch import Tensor
-from torch.nn.functional import grid_sample
 
 from mlgen.core.devices import repeatable_device
 from mlgen.core.errors import InputError
+from mlgen.core.images.affine import affine_grid, sample_grid
 from mlgen.core.images.patches import Size, format_size
+from mlgen.core.images.ranges import IMAGE
 from mlgen.templates.poses.table import Poses
-from mlgen.templates.sphere import IMAGE, inverse_norm
+from mlgen.templates.sphere import inverse_norm
 
 MAX_TEMPLATE_PIXELS = 256 * 256
 MAX_WARPED_PIXELS = 2**24
+MAX_POSED_NUMBERS = 2**25
 FLAT_WARP_ENERGY = 1e-20
 BILINEAR, BORDER = 0, 1  # as ATen numbers its modes
 
 
-def affine_grid(size: Size, scales: Tensor, rotations: Tensor) -> Tensor:
-    """(B, H, W, 2) offsets (x, y) of an image's pixels from its centre, scaled and turned.
-
-    ``rotations`` are in degrees, counter-clockwise as displayed.
-    """
-    height, width = size
-    points = geometry.create_meshgrid(height, width, False, scales.device, scales.dtype)
-    points = points - points.new_tensor([(width - 1) / 2, (height - 1) / 2])
-    origin = scales.new_zeros(len(scales), 2)
-    matrices = geometry.get_rotation_matrix2d(origin, rotations, scales[:, None].expand(-1, 2))
-    return torch.einsum("bij,hwj->bhwi", matrices[:, :, :2], points[0])
-
-
-def sample(images: Tensor, points: Tensor) -> Tensor:
-    """Read (B, C, H, W) images bilinearly at (B, h, w, 2) pixel positions; edges are repeated."""
-    return _sample_grid(images, geometry.normalize_pixel_coordinates(points, *images.shape[-2:]))
-
-
-def _sample_grid(images: Tensor, grid: Tensor) -> Tensor:
-    where = repeatable_device(images) if images.requires_grad else images.device
-    inputs = images.to(where), grid.to(where, images.dtype)
-    return grid_sample(*inputs, padding_mode="border", align_corners=True).to(images.device)
-
-
 @dataclass(frozen=True)
 class Warps:
-    """A pose set's scales and rotations, drawn on one canvas that shares the template's centre.
+    """A pose set's warps, drawn on one canvas that shares the template's centre.
 
     A canvas pixel is in a warp's support when its centre falls inside the warped rectangle.
     """
@@ -62,21 +40,22 @@ class Warps:
         if min(size) < 2 or math.prod(size) > MAX_TEMPLATE_PIXELS:
             raise InputError(
                 f"a template of {format_size(size)} is outside the limits (2x2 to "
-                f"{MAX_TEMPLATE_PIXELS:,} pixels); set data.size or model.size, such as [32,32]"
+                f"{MAX_TEMPLATE_PIXELS:,} pixels); set `read_patches(size)` or `size=[32,32]`"
             )
         mixed_parity = poses.tidy and poses.shifts and sum(size) % 2 == 1
-        snapped = [mixed_parity and rotation % 180 == 90 for _, rotation in poses.warps]
+        snapped = [mixed_parity and rotation % 180 == 90 for _, rotation, _ in poses.warps]
         canvas = _enclosing_canvas(size, poses, spare=any(snapped))
         if math.prod(canvas) * len(poses.warps) > MAX_WARPED_PIXELS:
             raise InputError(
                 f"{len(poses.warps)} warps of a {format_size(size)} template take more than "
-                f"{MAX_WARPED_PIXELS:,} pixels; use fewer poses or a smaller model.size"
+                f"{MAX_WARPED_PIXELS:,} pixels; use fewer poses or a smaller `size`"
             )
-        scales, rotations = torch.tensor(poses.warps, dtype=torch.float64, device="cpu").T
+        scales, rotations, mirrored = torch.tensor(poses.warps, dtype=torch.float64, device="cpu").T
         offsets = affine_grid(canvas, 1 / scales, -rotations)
         if any(snapped):
             between = affine_grid((canvas[0] + 1, canvas[1] + 1), 1 / scales, -rotations)
             offsets[snapped] = between[snapped][:, 1:, 1:]
+        offsets[..., 0] *= (1 - 2 * mirrored)[:, None, None]
         half = offsets.new_tensor(size[::-1]) / 2
         support = (offsets.abs() < half - 1e-6).all(-1)
         heights, widths = support.any(2).sum(1).tolist(), support.any(1).sum(1).tolist()
@@ -90,9 +69,24 @@ class Warps:
     def canvas(self) -> Size:
         return self.support.shape[1], self.support.shape[2]
 
-    @property
-    def is_identity(self) -> bool:
-        return self.poses.warps == [(1, 0)]
+    def check(self, planes: int) -> None:
+        """Refuse warps that cannot be used on so many templates times channels."""
+        shortest = min(map(min, self.boxes))
+        if shortest < 2:
+            raise InputError(
+                f"`scales` shrinks a template of {format_size(self.size)} below 2 pixels; "
+                "use larger scales or a larger `size`"
+            )
+        if self.poses.overhang > shortest // 2:
+            raise InputError(
+                f"`overhang={self.poses.overhang}` is more than half of a warped template "
+                f"of {format_size(self.size)}; use at most {shortest // 2}"
+            )
+        if planes * math.prod(self.support.shape) > MAX_POSED_NUMBERS:
+            raise InputError(
+                f"the warped templates would take more than {MAX_POSED_NUMBERS:,} numbers; "
+                "lower `n_templates` or `size`, or use fewer poses"
+            )
 
     def to(self, device: torch.device) -> "Warps":
         return replace(self, grid=self.grid.to(device), support=self.support.to(device))
@@ -107,14 +101,14 @@ class Warps:
 
     def centred(self, templates: Tensor) -> Tensor:
         """The warps before they are given unit norm, which are linear in the templates."""
-        if self.is_identity:
+        if self.poses.is_unwarped:
             return self._centre(templates.double()[None])
         planes = templates.double().flatten(0, 1).expand(len(self.boxes), -1, -1, -1)
-        return self._centre(_sample_grid(planes, self.grid).unflatten(1, templates.shape[:2]))
+        return self._centre(sample_grid(planes, self.grid).unflatten(1, templates.shape[:2]))
 
     def transposed(self, canvases: Tensor) -> Tensor:
         """Carry a gradient in the ``centred`` warps back to the templates."""
-        if self.is_identity:
+        if self.poses.is_unwarped:
             return self._centre(canvases)[0]
         where, shape = repeatable_device(canvases), (len(canvases), math.prod(canvases.shape[1:3]))
         # grid_sample's own backward, as autograd would have to sample first.

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from mlgen.core.errors import InputError
+from mlgen.core.seeds import Stream, seeded
 from mlgen.templates.backgrounds.photographs import Photographs
-from mlgen.templates.models.sampling import seeded
-from mlgen.templates.scanning.detections import Scan
 from mlgen.templates.scanning.layers import as_image
+from mlgen.templates.scanning.scan import Scan
 from mlgen.templates.scanning.scanner import Scanner
 from mlgen.templates.scanning.views import View
 
@@ -19,7 +19,6 @@ MAX_PHOTOGRAPHS = 48
 PIXELS = 4_000_000  # in all, at the resolution that the templates see at scale 1
 KEPT_SCORES = 4096
 TAIL = 40  # beyond the highest few scores, an exponential is fitted to this many
-STREAM = 2**31 + 1  # that no fit draws from
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Calibration:
 
 def calibrate(scanner: Scanner, photographs: Photographs) -> Calibration:
     """Run the default scan on a random piece of each of some photographs."""
-    generator, zoom = seeded(0, STREAM), math.sqrt(math.prod(scanner.zoom()))
+    generator, zoom = seeded(0, Stream.CALIBRATION), math.sqrt(math.prod(scanner.zoom()))
     chosen = torch.randperm(len(photographs), generator=generator)[:MAX_PHOTOGRAPHS].tolist()
     # Photographs look alike at any scale. Large crops would leave few windows in them, so the
     # boxes are then shrunk to the templates' own resolution.
@@ -50,7 +49,7 @@ def calibrate(scanner: Scanner, photographs: Photographs) -> Calibration:
     side = round(min(max(side, 3 * max(scanner.box)), 2048))
     scores, windows = [torch.zeros(0, dtype=torch.float64)], 0
     for index in chosen:
-        image = as_image(photographs[index], f"photograph {index}")
+        image = as_image(photographs[index], f"photograph {index}", scanner.extractor.channels)
         found, tried = scanner.detect(_piece(image, side, generator), Scan(), -math.inf)
         scores.append(found.log_ratio)
         windows += tried
@@ -58,7 +57,7 @@ def calibrate(scanner: Scanner, photographs: Photographs) -> Calibration:
     if len(highest) < 10:
         raise InputError(
             "the background photographs are too small or too flat to count false alarms on; "
-            "set background.path to more or larger ones"
+            "give more or larger `photographs`"
         )
     return Calibration(highest.float(), windows)
 
@@ -66,9 +65,9 @@ def calibrate(scanner: Scanner, photographs: Photographs) -> Calibration:
 def _piece(image: Tensor, side: int, generator: torch.Generator) -> Tensor:
     """Up to ``side`` pixels square, shrunk by up to half, as other cameras pack more detail."""
     zoom, down, across = torch.rand(3, generator=generator).tolist()
-    zoom = max(0.5**zoom, min(1.0, side / max(image.shape)))
+    zoom = max(0.5**zoom, min(1.0, side / max(image.shape[1:])))
     wide = round(side / zoom)
     top, left = (
-        int(u * max(0, n - wide)) for u, n in zip((down, across), image.shape, strict=True)
+        int(u * max(0, n - wide)) for u, n in zip((down, across), image.shape[1:], strict=True)
     )
-    return View.of(image[top : top + wide, left : left + wide], (zoom, zoom)).pixels
+    return View.of(image[:, top : top + wide, left : left + wide], (zoom, zoom)).pixels

@@ -1,61 +1,39 @@
-"""What a scan looks for, and what it finds."""
+"""What a scan finds."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+import io
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
+from PIL import Image, ImageDraw
 from torch import Tensor
 
 from mlgen.core.errors import InputError
-from mlgen.templates.poses.angles import distinct_turns
+from mlgen.core.images.pictures import as_picture, encoded
+from mlgen.core.images.resizing import resize
 
-SCALES_PER_OCTAVE = 4
-SCALE_LIMITS = (0.25, 64.0)
-MAX_ROTATIONS = 72
+MAX_DRAWN = 500
 
 
-@dataclass(frozen=True)
-class Scan:
-    """The poses to search, at every position.
+class Preview(NamedTuple):
+    """An image, kept small for drawing on."""
 
-    Args:
-        min_scale, max_scale: relative to the training crops, in steps of about a fifth.
-        rotations: degrees, counter-clockwise as displayed.
-        overlap: of two boxes whose intersection is above this share of their union, one is kept.
-        tile: the most positions along a side that are worked on at once; it changes no result.
-    """
+    jpeg: bytes
+    zoom: float
 
-    min_scale: float = 0.5
-    max_scale: float = 2.0
-    rotations: Sequence[float] = (-15.0, 0.0, 15.0)
-    overlap: float = 0.2
-    tile: int | None = None
-
-    def __post_init__(self) -> None:
-        low, high = SCALE_LIMITS
-        if not low <= self.min_scale <= self.max_scale <= high:
-            raise InputError(f"give {low} <= scan.min_scale <= scan.max_scale <= {high:g}")
-        if not 0 < len(self.rotations) <= MAX_ROTATIONS or not all(
-            map(math.isfinite, self.rotations)
-        ):
-            raise InputError(f"scan.rotations: give 1 to {MAX_ROTATIONS} finite angles")
-        object.__setattr__(self, "rotations", distinct_turns(self.rotations))
-        if not 0 <= self.overlap <= 1:
-            raise InputError(f"scan.overlap={self.overlap}: give a share from 0 to 1")
-        if self.tile is not None and self.tile < 8:
-            raise InputError(f"scan.tile={self.tile}: give 8 or more, or leave it out")
-
-    @property
-    def scales(self) -> list[float]:
-        ratio = self.max_scale / self.min_scale
-        steps = math.ceil(SCALES_PER_OCTAVE * math.log2(ratio) - 1e-9)
-        return [self.min_scale * ratio ** (step / max(1, steps)) for step in range(steps + 1)]
+    @classmethod
+    def of(cls, image: Tensor, side: int) -> "Preview":
+        """From ``as_image``, with at most ``side`` pixels along a side."""
+        zoom = min(1.0, side / max(image.shape[1:]))
+        size = [max(1, round(length * zoom)) for length in image.shape[1:]]
+        shown = image if len(image) in (1, 3) else image.mean(0, keepdim=True)
+        small = resize(shown.clamp(0, 1).nan_to_num_(0)[None], size, dtype=torch.float32)[0]
+        return cls(encoded(as_picture(small), "jpeg", quality=90), zoom)
 
 
 @dataclass(frozen=True)
 class Detections:
-    """One image's boxes, best first. Each field is (n,), and on the CPU.
+    """One image's boxes, best first. Each tensor is (n,), and on the CPU.
 
     ``x`` and ``y`` give the centre, with (0, 0) at the centre of the top left pixel. ``width`` and
     ``height`` are those of the box before it is turned.
@@ -70,12 +48,14 @@ class Detections:
     width: Tensor
     height: Tensor
     correlation: Tensor
+    mirrored: Tensor
+    preview: Preview | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.log_ratio)
 
     def __getitem__(self, rows: Tensor | slice) -> "Detections":
-        return Detections(*(value[rows] for value in vars(self).values()))
+        return replace(self, **{k: v[rows] for k, v in vars(self).items() if k != "preview"})
 
     @property
     def boxes(self) -> Tensor:
@@ -95,3 +75,17 @@ class Detections:
             self.y[:, None] - sin * across + cos * down,
         )
         return torch.stack([x, y], 2)
+
+    def picture(self) -> Image.Image:
+        """The boxes over their image, each labelled with its log ratio."""
+        if self.preview is None:
+            raise InputError("these detections have no image; take them from a model's detect")
+        picture, shown = Image.open(io.BytesIO(self.preview.jpeg)).convert("RGB"), self[:MAX_DRAWN]
+        draw, corners = ImageDraw.Draw(picture), self.preview.zoom * (shown.corners + 0.5) - 0.5
+        for box, score in zip(corners.flatten(1).tolist(), shown.log_ratio.tolist(), strict=True):
+            draw.line(box + box[:2], "lime", 1 + max(picture.size) // 600)
+            draw.text((box[0] + 3, box[1] + 1), f"{score:.0f}", "lime")
+        return picture
+
+    def _repr_png_(self) -> bytes | None:
+        return None if self.preview is None else encoded(self.picture())

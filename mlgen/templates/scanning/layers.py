@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlgen.core.images.forms import grey_image
+from mlgen.core.images.forms import Reader
 from mlgen.core.images.outliers import bad_pixels, filled, ordinary_range
+from mlgen.core.images.ranges import stretch
 
 WILD = 2.0  # ordinary ranges from the middle of that range
 DEPTH = 256  # a layer's largest value is at most this many times the ones that its windows hold
@@ -25,13 +26,13 @@ class Layer:
     spoiled: Tensor | None = None  # and none of these, which have been filled in
 
 
-def as_image(pixels: Any, name: str) -> Tensor:
-    """(H, W) float32 on the CPU, with its ordinary values from 0 to 1, and NaN where missing."""
-    given = grey_image(pixels, name).detach().cpu()
-    low, high = ordinary_range(given.numpy()[~bad_pixels(given.numpy())])
+def as_image(pixels: Any, name: str, channels: int = 1) -> Tensor:
+    """(C, H, W) float32 on the CPU, with its ordinary values from 0 to 1, and NaN where missing."""
+    given = Reader(channels).image(pixels, name).detach().cpu()
+    low, high = ordinary_range(given.numpy()[:, ~bad_pixels(given.numpy())])
     # The offset goes first, so that it costs no precision.
     is_wide = given.itemsize > 2 and given.dtype != torch.float32
-    image = given.to(torch.float64 if is_wide else torch.float32).sub(low).div_(high - low or 1)
+    image = stretch(given.to(torch.float64 if is_wide else torch.float32), low, high - low)
     return image.clamp_(-LARGEST, LARGEST).float().masked_fill_(~given.isfinite(), torch.nan)
 
 
@@ -42,7 +43,8 @@ def layers_of(image: Tensor) -> Iterator[Layer]:
         yield Layer(image)
         return
     pixels = image.cpu().numpy()
-    sizes, spoiled = abs(pixels - 0.5), np.isnan(pixels)
+    sizes = abs(pixels - 0.5).max(0)
+    spoiled = np.isnan(sizes)
     while not spoiled.all():
         rest = torch.from_numpy(filled(pixels, spoiled))
         if (peak := float(sizes[~spoiled].max())) <= WILD:

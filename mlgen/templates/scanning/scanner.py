@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache, partial
 from itertools import product
 
 import torch
@@ -11,50 +12,58 @@ from torch import Tensor
 from mlgen.core.devices import upload
 from mlgen.core.errors import InputError
 from mlgen.core.guest import as_guest
-from mlgen.templates.front_ends.extractor import FrontEnd
-from mlgen.templates.scanning.detections import Detections, Scan
+from mlgen.templates.front_ends.extractor import Extractor
+from mlgen.templates.poses.table import PoseTable
+from mlgen.templates.scanning.detections import Detections
 from mlgen.templates.scanning.layers import Layer, layers_of
+from mlgen.templates.scanning.scan import Scan
 from mlgen.templates.scanning.views import View
 from mlgen.templates.scoring.correlator import Correlator, group_size
 from mlgen.templates.scoring.parameters import Parameters
-from mlgen.templates.scoring.score import background_log_density, feature_log_density
+from mlgen.templates.scoring.score import Score, lowest_correlation, window_log_priors
 
 CPU_TILE_PIXELS, GPU_TILE_PIXELS = 256, 1024
 MAX_PEAKS = 20_000  # in an image; suppression takes the square of their number
 MAX_VIEW_PIXELS = 2**31
+NOISE_DEVIATION = 0.1  # maps that vary less than this on noise have a smaller range than pixels
 
 
 class Scanner:
-    """A mixture's templates, ready to scan on one device.
+    """A mixture, ready to scan on its own device.
 
     Args:
+        trained: the poses that it was trained with.
         box: the (height, width) that a template covers in an image, at scale 1.
     """
 
     def __init__(
         self,
         parameters: Parameters,
-        front_end: FrontEnd,
+        trained: PoseTable,
+        extractor: Extractor,
         box: tuple[float, float],
-        device: torch.device,
     ) -> None:
-        exact = parameters.map(lambda value: value.detach().to(device, torch.float64))
-        self.front_end, self.box, self.device = front_end, box, device
-        self.correlator = Correlator(exact.templates)
-        self.window = tuple(side * front_end.stride for side in self.correlator.size)
-        self.tables = front_end.tables((self.window[0], self.window[1]), device)
-        offsets = exact.weights.log() + feature_log_density(0.0, exact.rates)
-        offsets = offsets - background_log_density(0.0, exact.sigmas)
-        self.offsets, self.rates, self.curvatures = (
-            value.float()[:, None, None] for value in (offsets, exact.rates, 0.5 / exact.sigmas**2)
+        self.parameters, self.trained, self.extractor, self.box = (
+            parameters,
+            trained,
+            extractor,
+            box,
         )
+        reach = 1 if extractor.is_linear else float(extractor.probe().std())
+        self.correlator = Correlator(parameters.templates, reach=min(1, reach / NOISE_DEVIATION))
+        self.window, self.device = (
+            extractor.pixels(self.correlator.size),
+            parameters.templates.device,
+        )
+        self.count = self.correlator.templates.new_tensor(parameters.templates[0].numel())
+        self.log_prior = window_log_priors(self.count, torch.ones_like(self.count))
 
     def zoom(self, scale: float = 1.0) -> tuple[float, float]:
         return self.window[0] / self.box[0] / scale, self.window[1] / self.box[1] / scale
 
     def windows_per_pixel(self, scan: Scan) -> float:
-        areas = sum(math.prod(self.zoom(scale)) for scale in scan.scales)
-        return len(scan.rotations) * areas / self.front_end.stride**2
+        areas = (math.prod(self.zoom(pose[0])) for pose in scan.table(self.trained).rows)
+        return sum(areas) / self.extractor.stride**2
 
     @as_guest
     @torch.no_grad()
@@ -62,37 +71,48 @@ class Scanner:
         """The boxes above ``threshold`` in an image from ``as_image``, and the windows tried."""
         from torchvision.ops import nms  # torchvision takes seconds to import
 
-        if image.numel() * math.prod(self.zoom(scan.min_scale)) > MAX_VIEW_PIXELS:
-            raise InputError("the image is too large for such small boxes; raise scan.min_scale")
-        peaks, tried = torch.zeros(0, 7, dtype=torch.float64), 0
-        for layer, view, scale in self._views(image, scan):
-            for found, count in self._tiles(layer, view, scale, scan, threshold):
+        table = scan.table(self.trained)
+        if image[0].numel() * math.prod(self.zoom(table.axes[0][0])) > MAX_VIEW_PIXELS:
+            raise InputError("the image is too large for such small boxes; raise `min_scale`")
+        # Under the paper's score, a photographic negative would be as good as the thing itself.
+        score = Score.of(self.parameters, table, lowest_correlation(one_sided=True))
+        peaks, tried = torch.zeros(0, 6, dtype=torch.float64), 0
+        for layer, view, pose in self._views(image, table):
+            for correlations, usable, centres, count in self._tiles(layer, view, scan.tile):
+                y, x, *facts = self._peaks(score, pose, correlations, usable, threshold)
+                at = [along - 0.5 for along in view.to_image(centres[1][x], centres[0][y])]
+                found = torch.stack([*facts, torch.full_like(at[0], pose), *at], 1)
                 peaks, tried = torch.cat([peaks, found]), tried + count
                 if len(peaks) > 2 * MAX_PEAKS:
                     peaks = peaks[peaks[:, 0].topk(MAX_PEAKS).indices]
         peaks = peaks[peaks[:, 0].argsort(descending=True, stable=True)[:MAX_PEAKS]]
-        score, template, scales, rotation, x, y, correlation = peaks.T
-        sizes = self.box[1] * scales, self.box[0] * scales
-        every = Detections(score, template.long(), scales, rotation, x, y, *sizes, correlation)
-        return every[nms(every.boxes, score, scan.overlap)], tried
+        ratio, template, correlation, row, x, y = peaks.T
+        scale, rotation, mirrored = peaks.new_tensor(table.rows)[row.long()].T
+        box = x, y, self.box[1] * scale, self.box[0] * scale
+        every = Detections(
+            ratio, template.long(), scale, rotation, *box, correlation, mirrored.bool()
+        )
+        return every[nms(every.boxes, ratio, scan.overlap)], tried
 
-    def _views(self, image: Tensor, scan: Scan) -> Iterator[tuple[Layer, View, float]]:
+    def _views(self, image: Tensor, table: PoseTable) -> Iterator[tuple[Layer, View, int]]:
         for layer in layers_of(image):
-            pixels = upload(layer.pixels, self.device)
-            for scale in scan.scales:
-                upright = View.of(pixels, self.zoom(scale))
-                for angle in scan.rotations:
-                    yield layer, replace(upright, rotation=angle), scale
+            at_zoom = lru_cache(1)(partial(View.of, upload(layer.pixels, self.device)))
+            for row, (scale, angle, flip) in enumerate(table.rows):
+                yield (
+                    layer,
+                    replace(at_zoom(self.zoom(scale)), rotation=angle, mirrored=bool(flip)),
+                    row,
+                )
 
     def _tiles(
-        self, layer: Layer, view: View, scale: float, scan: Scan, threshold: float
-    ) -> Iterator[tuple[Tensor, int]]:
-        """Each tile's peaks as rows, and how many of its windows lie on the image."""
-        stride, size = self.front_end.stride, self.correlator.size
+        self, layer: Layer, view: View, tile: int | None
+    ) -> Iterator[tuple[Tensor, Tensor, tuple[Tensor, Tensor], int]]:
+        """Each tile's correlations, its usable windows, their centres, and how many it tried."""
+        stride, size = self.extractor.stride, self.correlator.size
         # A peak is compared with its neighbours, which need the front end's context too.
-        halo = self.front_end.halo
+        margin = self.extractor.margin
         pixels = CPU_TILE_PIXELS if self.device.type == "cpu" else GPU_TILE_PIXELS
-        tile = scan.tile or max(round(pixels / stride**0.5), 2 * max(size))
+        tile = tile or max(round(pixels / stride**0.5), 2 * max(size))
         spans = [
             _spans(math.floor(low / stride) - 1, math.ceil(high / stride) - side + 2, tile)
             for (low, high), side in zip(view.bounds(), size, strict=True)
@@ -113,42 +133,38 @@ class Scanner:
             if not (count := int(inside[1:-1, 1:-1].sum())):
                 continue
             extent = [
-                (len(a) + side - 1 + 2 * halo) * stride
+                (len(a) + side - 1 + 2 * margin) * stride
                 for a, side in zip((v, u), size, strict=True)
             ]
-            corner = [(span.start - 1 - halo) * stride for span in (rows, columns)]
-            maps = self.front_end.dense(view.tile(corner, extent), self.tables)[0]
+            corner = [(span.start - 1 - margin) * stride for span in (rows, columns)]
+            maps = self.extractor.dense(view.tile(corner, extent))[0].float()
             correlations, textured = self.correlator(
-                maps[:, halo : -halo or None, halo : -halo or None]
+                maps[:, margin : -margin or None, margin : -margin or None]
             )
-            y, x, *facts = self._peaks(correlations, inside & textured, threshold)
-            at = [along - 0.5 for along in view.to_image(u[x.long()], v[y.long()])]
-            pose = [torch.full_like(at[0], value) for value in (scale, view.rotation)]
-            yield torch.stack([*facts[:2], *pose, *at, facts[2]], 1), count
+            yield correlations, inside & textured, (v, u), count
 
-    def _peaks(self, correlations: Tensor, usable: Tensor, threshold: float) -> Tensor:
+    def _peaks(
+        self, score: Score, pose: int, correlations: Tensor, usable: Tensor, threshold: float
+    ) -> list[Tensor]:
         """Each local maximum's row, column, log ratio, template and correlation, on the CPU."""
+
+        def terms(values: Tensor, some: slice) -> Tensor:
+            return score.part(pose, some)(values[some, None], self.count, self.log_prior)[0][:, 0]
+
         step, best = group_size(correlations[0]), torch.full_like(correlations[0], -torch.inf)
         for start in range(0, len(correlations), step):
-            some = slice(start, start + step)
-            best = torch.maximum(best, self._terms(correlations[some], some).amax(0))
+            best = torch.maximum(best, terms(correlations, slice(start, start + step)).amax(0))
         best.masked_fill_(~usable, -torch.inf)
         around = best.unfold(0, 3, 1).amax(2)
         around = torch.maximum(torch.maximum(around[:, :-2], around[:, 1:-1]), around[:, 2:])
         core, least = best[1:-1, 1:-1], threshold - math.log(len(correlations))
         y, x = ((core == around) & (core > least)).nonzero().T + 1
-        at_peaks = self._terms(correlations[:, y, x, None], slice(None))[..., 0].double()
-        scores, template = at_peaks.logsumexp(0), at_peaks.argmax(0)
-        correlation = correlations[template, y, x]
-        facts = (y, x, scores, template, correlation)
+        at_peaks = terms(correlations[:, y, x, None], slice(None))[..., 0].double()
+        ratio, template = at_peaks.logsumexp(0), at_peaks.argmax(0)
+        facts = (y, x, ratio, template, correlations[template, y, x])
         peaks = torch.stack([value.double() for value in facts]).cpu()
-        return peaks[:, (peaks[2] > threshold) & (peaks[4] > 0)]
-
-    def _terms(self, correlations: Tensor, templates: slice) -> Tensor:
-        # The likelihood's square would make a photographic negative as good as the thing itself.
-        s = correlations.clamp(min=0)
-        slopes = (s * self.curvatures[templates]).add_(self.rates[templates])
-        return s.mul_(slopes).add_(self.offsets[templates])
+        peaks = peaks[:, (peaks[2] > threshold) & (peaks[4] > 0)]
+        return [*peaks[:2].long(), *peaks[2:]]
 
 
 def _spans(start: int, stop: int, most: int) -> list[range]:

@@ -1,4 +1,4 @@
-"""An image as seen at one scale and rotation, read a tile at a time."""
+"""An image as seen at one pose, read a tile at a time."""
 
 import math
 from collections.abc import Sequence
@@ -10,18 +10,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
+from mlgen.core.images.affine import cut
 from mlgen.core.images.outliers import in_windows
-from mlgen.core.images.patches import Size, resample
+from mlgen.core.images.patches import Size
+from mlgen.core.images.resizing import resize
 
 
 @dataclass(frozen=True)
 class View:
-    """In a view, a thing that is turned by ``rotation`` in the image stands upright.
+    """In a view, a thing that is ``mirrored`` and then turned by ``rotation`` stands upright.
 
     Coordinates here measure from the image's top left corner, so pixel 0 spans 0 to 1.
 
     Attributes:
-        pixels: (H, W) the image, shrunk with anti-aliasing if the view is smaller.
+        pixels: (C, H, W) the image, shrunk with anti-aliasing if the view is smaller.
         size: of the image as given.
         zoom: (y, x) pixels of the view for one of the image.
     """
@@ -30,20 +32,20 @@ class View:
     size: Size
     zoom: tuple[float, float]
     rotation: float = 0.0
+    mirrored: bool = False
 
     @classmethod
     def of(cls, image: Tensor, zoom: tuple[float, float]) -> "View":
-        size = (image.shape[0], image.shape[1])
+        size = (image.shape[1], image.shape[2])
         shrunk = [max(1, round(side * min(1, z))) for side, z in zip(size, zoom, strict=True)]
-        if shrunk != list(size):
-            image = resample(image[None, None], shrunk)[0, 0]
-        return cls(image, size, zoom)
+        return cls(resize(image[None], shrunk, dtype=torch.float32)[0], size, zoom)
 
     @property
     def matrix(self) -> tuple[float, float, float, float]:
         """(a, b, c, d) such that (u, v) of the view is (a u + b v, c u + d v) of the image."""
         cos, sin = math.cos(math.radians(self.rotation)), math.sin(math.radians(self.rotation))
-        return cos / self.zoom[1], sin / self.zoom[0], -sin / self.zoom[1], cos / self.zoom[0]
+        tall, wide = self.zoom[0], -self.zoom[1] if self.mirrored else self.zoom[1]
+        return cos / wide, sin / tall, -sin / wide, cos / tall
 
     def to_image(self, u: Any, v: Any) -> tuple[Any, Any]:
         a, b, c, d = self.matrix
@@ -85,21 +87,15 @@ class View:
         return in_windows(cells, size)
 
     def tile(self, corner: Sequence[int], size: Sequence[int]) -> Tensor:
-        """(1, 1, h, w) pixels of the view. Beyond the image, its edge is repeated."""
-        device, (height, width) = self.pixels.device, self.pixels.shape
-        v, u = (torch.arange(at, at + n, device=device) for at, n in zip(corner, size, strict=True))
-        if self.rotation == 0 and self.zoom == (1, 1):
-            rows = self.pixels.index_select(0, v.clamp(0, height - 1))
-            return rows.index_select(1, u.clamp(0, width - 1))[None, None]
+        """(1, C, h, w) pixels of the view. Beyond the image, its edge is repeated."""
+        if self.matrix == (1, 0, 0, 1):
+            return cut(self.pixels[None], corner, size, "replicate")
         a, b, c, d = self.matrix
-        along_u, along_v = (
-            (
-                (steps.double() + 0.5)[:, None] * 2 * steps.new_tensor(by, dtype=torch.float64)
-            ).float()
-            for steps, by in (
-                (u, (a / self.size[1], c / self.size[0])),
-                (v, (b / self.size[1], d / self.size[0])),
-            )
+        steps = self.pixels.new_tensor([[b, d], [a, c]], dtype=torch.float64)
+        steps = 2 * steps / steps.new_tensor(self.size[::-1])  # a grid runs from -1 to 1
+        along_v, along_u = (
+            ((torch.arange(at, at + n, device=step.device).double() + 0.5)[:, None] * step).float()
+            for at, n, step in zip(corner, size, steps, strict=True)
         )
         grid = along_u + (along_v - 1)[:, None]
-        return grid_sample(self.pixels[None, None], grid[None], "bilinear", "border", False)
+        return grid_sample(self.pixels[None], grid[None], "bilinear", "border", False)

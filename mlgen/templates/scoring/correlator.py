@@ -1,4 +1,4 @@
-"""Normalized correlation of templates with every window of an image."""
+"""Responses for scanning: correlations of templates with every window of an image."""
 
 import math
 from collections.abc import Iterator
@@ -19,9 +19,13 @@ CPU_GROUP_BYTES = 2**21  # stays in the cache
 
 
 class Correlator:
-    """For (M, C, h, w) templates. ``fft`` overrides the choice of method."""
+    """For (M, C, h, w) templates. ``fft`` overrides the choice of method.
 
-    def __init__(self, templates: Tensor, fft: bool | None = None) -> None:
+    ``reach`` is about the range of the maps, by which a window counts as flat.
+    """
+
+    def __init__(self, templates: Tensor, fft: bool | None = None, reach: float = 1) -> None:
+        self.flat_energy = (reach * FLAT_NORM) ** 2
         self.templates = standardize(templates.double()).float()
         self.size: Size = (templates.shape[2], templates.shape[3])
         self.fft = templates[0].numel() > MOST_CONVOLVED if fft is None else fft
@@ -35,8 +39,8 @@ class Correlator:
         """
         maps = maps - maps.mean()
         energy = self._energy(maps)
-        textured = energy > FLAT_NORM**2
-        factors = energy.clamp(min=FLAT_NORM**2).rsqrt().float() * textured
+        textured = energy > self.flat_energy
+        factors = energy.clamp(min=self.flat_energy).rsqrt().float() * textured
         shape = (len(self.templates), *factors.shape)
         if len(self.result) < math.prod(shape):
             self.result = maps.new_empty(math.prod(shape))

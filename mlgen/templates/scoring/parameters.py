@@ -7,7 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mlgen.templates.poses.table import Poses
+from mlgen.templates.poses.table import Poses, PoseTable
+
+PRIORS = ("scale_priors", "rotation_priors", "mirror_priors")  # by ``Poses.axes``
 
 
 @dataclass(frozen=True)
@@ -16,21 +18,24 @@ class Parameters:
     weights: Tensor  # (M,)
     rates: Tensor  # (M,)
     sigmas: Tensor  # (M,) background deviations of the unwarped templates' correlations
-    scale_priors: Tensor  # (M, Z)
-    rotation_priors: Tensor  # (M, A)
+    scale_priors: Tensor  # (M, scales)
+    rotation_priors: Tensor  # (M, rotations)
+    mirror_priors: Tensor | None = None  # (M, 2), if the poses have a mirror
     null: Tensor | None = None  # the variance component, by variance.FIELDS
 
     @classmethod
     def initial(cls, templates: Tensor, poses: Poses) -> "Parameters":
         """Equal weights and priors, rates of 1, and the i.i.d. background."""
-        count, scales, rotations = len(templates), len(poses.scales), len(poses.rotations)
+        count, lengths = len(templates), map(len, poses.axes[: 2 + poses.mirror])
         return cls(
             templates=templates,
             weights=templates.new_full((count,), 1 / count),
             rates=templates.new_ones(count),
             sigmas=templates.new_full((count,), math.prod(templates.shape[1:]) ** -0.5),
-            scale_priors=templates.new_full((count, scales), 1 / scales),
-            rotation_priors=templates.new_full((count, rotations), 1 / rotations),
+            **{
+                k: templates.new_full((count, n), 1 / n)
+                for k, n in zip(PRIORS, lengths, strict=False)
+            },
         )
 
     def as_dict(self) -> dict[str, Tensor]:
@@ -40,9 +45,12 @@ class Parameters:
         return Parameters(**{name: change(value) for name, value in self.as_dict().items()})
 
     @property
-    def warp_priors(self) -> Tensor:
-        """(V, M) the probability of each warp, given the template."""
-        return torch.einsum("mz,ma->zam", self.scale_priors, self.rotation_priors).flatten(0, 1)
+    def priors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in self.as_dict().items() if name in PRIORS}
+
+    def table(self, poses: Poses) -> PoseTable:
+        unmirrored = torch.ones_like(self.weights[:, None])
+        return PoseTable(poses.axes, [*self.priors.values(), unmirrored][:3])
 
 
 # One iteration: the patches' summed log ratio under some parameters, and the next ones.

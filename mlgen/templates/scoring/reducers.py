@@ -1,31 +1,20 @@
-"""What a model infers about patches: the posterior, the best poses and the aligned patches."""
+"""From terms to what a model says of each patch: its log ratio, its best pose, its posterior."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.utils.checkpoint import checkpoint
 
-from mlgen.core.images.patches import Patches, Size
-from mlgen.templates.poses.warps import affine_grid, sample
-from mlgen.templates.scoring.chunks import Chunk, Layout
-from mlgen.templates.scoring.parameters import Parameters
-from mlgen.templates.scoring.terms import Coefficients, chunk_terms, log_ratios
-
-
-@dataclass(frozen=True)
-class Placements:
-    """Poses in patches; all four tensors have one shape, with a row for each patch.
-
-    ``x`` and ``y`` give the template's centre, with (0, 0) at the centre of the top left pixel.
-    ``rotation`` is in degrees, counter-clockwise as displayed.
-    """
-
-    scale: Tensor
-    rotation: Tensor
-    x: Tensor
-    y: Tensor
+from mlgen.core.guest import as_guest
+from mlgen.templates.poses.placements import Placements
+from mlgen.templates.scoring.chunks import Chunk, Chunks, Piece
+from mlgen.templates.scoring.score import Score
+from mlgen.templates.scoring.terms import Terms
+from mlgen.templates.scoring.windows import PosedTemplates
 
 
 @dataclass(frozen=True)
@@ -45,6 +34,7 @@ class Posterior:
     y: Tensor  # the templates' centres, in the patches' pixels
     x: Tensor
     null: Tensor  # (N,) the rest of the probability, which a variance component holds
+    mirrored: Tensor  # (N,) that of the mirrored poses, which ``joint`` counts with the others
 
     @property
     def templates(self) -> Tensor:
@@ -67,89 +57,68 @@ class Posterior:
         return self.joint.sum((1, 2, 3))
 
 
-def posterior(parameters: Parameters, layout: Layout) -> Posterior:
-    coefficients, poses = Coefficients.of(parameters, layout), layout.warps.poses
-    down, across = map(max, *(layout.n_places(g.size) for g in layout.patches.groups), (1, 1))
+def log_ratios(score: Score, posed: PosedTemplates, chunks: Chunks) -> Tensor:
+    @as_guest  # the backward pass may run it again
+    def of(pieces: list[Piece]) -> Tensor:
+        return Terms(score, posed, chunks.chunk(pieces)).log_ratios()
+
+    def lightly(pieces: list[Piece]) -> Tensor:
+        # Recomputing in the backward pass keeps one chunk's windows in memory, not all.
+        return checkpoint(of, pieces, use_reentrant=False, preserve_rng_state=False)
+
+    is_large = torch.is_grad_enabled() and not chunks.can_keep(chunks.working_bytes)
+    return chunks.patches.gather(map(lightly if is_large else of, chunks.plan()))
+
+
+@torch.no_grad()
+def posterior(score: Score, posed: PosedTemplates, chunks: Chunks) -> Posterior:
+    places = chunks.places
+    down, across = map(max, *(places.count(g.size) for g in chunks.patches.groups), (1, 1))
 
     def row(chunk: Chunk) -> Tensor:
-        terms = chunk_terms(coefficients, chunk, layout)
-        null = log_ratios(coefficients, terms, chunk)[1][:, None]
-        log_joint = terms.log_joint.permute(4, 1, 0, 2, 3)
+        terms = Terms(score, posed, chunk)
+        null, log_joint = terms.summed()[0].share[:, None], terms.log_joint.permute(4, 1, 0, 2, 3)
         joint = (log_joint.flatten(1).softmax(1) * (1 - null)).view(log_joint.shape)
         joint = pad(joint, (0, across - joint.shape[4], 0, down - joint.shape[3]))
         return torch.cat([null, joint.flatten(1)], 1)
 
-    rows = layout.patches.gather(map(row, layout.chunks()))
-    shape = (layout.n_templates, len(poses.scales), len(poses.rotations), down, across)
-    joint = rows[:, 1:].unflatten(1, shape).contiguous()
-    y, x = (
-        rows.new_tensor(layout.rows.centres(down)),
-        rows.new_tensor(layout.columns.centres(across)),
-    )
-    if layout.rows.off_centre.any():  # then the places are half a pixel apart
-        between = rows.new_tensor(layout.rows.off_centre).view(*shape[1:3], 1, 1)
+    rows, shape = chunks.patches.gather(map(row, chunks)), [*map(len, places.warps.poses.axes)]
+    joint = rows[:, 1:].unflatten(1, (chunks.n_templates, *shape, down, across))
+    joint, mirrored = joint.sum(4), joint[:, :, :, :, 1:].sum((1, 2, 3, 4, 5, 6))
+    y, x = map(rows.new_tensor, (places.rows.centres(down), places.columns.centres(across)))
+    if places.rows.off_centre.any():  # then the places are half a pixel apart
+        between = rows.new_tensor(places.rows.off_centre).view(shape)[..., :1, None]
         halves = joint.new_zeros(*joint.shape[:4], 2 * down, 2 * across)
         halves[..., ::2, ::2], halves[..., 1::2, 1::2] = joint * between, joint * (1 - between)
         joint, (y, x) = halves, (torch.stack([v - 0.5, v], 1).flatten() for v in (y, x))
-    return Posterior(joint, y, x, null=rows[:, 0].clone())
+    return Posterior(joint, y, x, rows[:, 0].clone(), mirrored)
 
 
 @torch.no_grad()
-def best_matches(parameters: Parameters, layout: Layout) -> Matches:
-    coefficients = Coefficients.of(parameters, layout)
-
-    def table(chunk: Chunk) -> Tensor:
-        terms = chunk_terms(coefficients, chunk, layout)
-        best = terms.log_joint.flatten(0, 3).argmax(0)
+def best_matches(score: Score, posed: PosedTemplates, chunks: Chunks) -> Matches:
+    def row(chunk: Chunk) -> Tensor:
+        terms = Terms(score, posed, chunk)
+        best, whole = terms.log_joint.flatten(0, 3).argmax(0), terms.summed()[0]
         correlation = terms.correlations.flatten(0, 3).gather(0, best[None])[0]
-        numbers = torch.stack([correlation, *log_ratios(coefficients, terms, chunk)], 1)
-        return torch.cat([unravel(best, terms.log_joint.shape[:4]).double(), numbers.double()], 1)
+        columns = (
+            *unravel(best, terms.log_joint.shape[:4]),
+            correlation,
+            whole.log_ratio,
+            whole.share,
+        )
+        return torch.stack([column.double() for column in columns], 1)
 
-    columns = layout.patches.gather(map(table, layout.chunks())).T
+    columns = chunks.patches.gather(map(row, chunks)).T
     warp, template, down, across = columns[:4].long()
-    correlation, log_ratio, null = columns[4:].to(layout.dtype).contiguous()
+    correlation, log_ratio, null = columns[4:].to(chunks.dtype).contiguous()
     return Matches(
-        **vars(placements(warp, down, across, layout)),
+        **vars(chunks.places.placements(warp, down, across)),
         template=template.masked_fill(null > 0.5, -1),
         correlation=correlation,
         log_ratio=log_ratio,
     )
 
 
-def unravel(flat: Tensor, shape: Sequence[int]) -> Tensor:
-    """(..., len(shape)) coordinates of flat indices."""
-    coordinates = []
-    for length in reversed(shape):
-        coordinates.append(flat % length)
-        flat = flat // length
-    return torch.stack(coordinates[::-1], -1)
-
-
-def placements(warp: Tensor, down: Tensor, across: Tensor, layout: Layout) -> Placements:
-    """Turn the indices of warps and places into poses."""
-    warps = torch.tensor(layout.warps.poses.warps, dtype=torch.float64, device=warp.device)
-    scale, rotation = warps[warp].unbind(-1)
-    y, x = (
-        place + warps.new_tensor(axis.centres(1) - axis.off_centre / 2)[warp]
-        for place, axis in ((down, layout.rows), (across, layout.columns))
-    )
-    return Placements(scale, rotation, x, y)
-
-
-def cut_at(patches: Patches, where: Placements, size: Size) -> Tensor:
-    """Undo (N, G) poses: the (N, G, C, h, w) float64 pixels under a template placed so.
-
-    Where the template overhangs, the patch's edge is repeated.
-    """
-    parts = []
-    for group in patches.groups:
-        for indices, pixels in group.batches():
-            rows = torch.as_tensor(indices, device=where.x.device)
-            offsets = affine_grid(size, where.scale[rows].flatten(), where.rotation[rows].flatten())
-            centres = torch.stack([where.x[rows], where.y[rows]], -1).view(-1, 1, 1, 2)
-            points = (offsets + centres).reshape(len(rows), -1, size[1], 2)
-            pixels = pixels.to(where.x.device).double()
-            corner = pixels[:, :1, :1, :1]  # interpolating around it keeps a flat patch flat
-            cuts = sample(pixels - corner, points) + corner
-            parts.append(cuts.unflatten(2, (-1, size[0])).transpose(1, 2))
-    return patches.in_order(parts)
+def unravel(flat: Tensor, shape: Sequence[int]) -> list[Tensor]:
+    """The coordinates of flat indices. torch's own imports a symbolic algebra, which is slow."""
+    return [flat // math.prod(shape[axis + 1 :]) % length for axis, length in enumerate(shape)]

@@ -1,38 +1,90 @@
-"""The feature density, an exponential on [-1, 1], and the background's, a centred normal."""
+"""The score. Fitting, scoring, scanning and export all take it from here."""
 
 import math
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
-# One patch alone in a component sends its rate to infinity; the bounds keep scores finite.
-MIN_RATE = 1e-3
-MAX_RATE = 1e3
+from mlgen.templates.poses.table import PoseTable
+from mlgen.templates.scoring.densities import background_log_density, feature_log_density
+from mlgen.templates.scoring.parameters import Parameters
 
 
-def feature_log_density(correlation: Tensor | float, rate: Tensor) -> Tensor:
-    """The log of ``rate / (2 sinh rate) * exp(rate * correlation)``, for rates of either sign."""
-    size = rate.abs()
-    return torch.log(size / -torch.expm1(-2 * size)) - size + rate * correlation
+@dataclass(frozen=True)
+class Score:
+    """The log of ``p(patch, template, pose) / p0(patch)``, from the correlation s at that pose.
+
+    Template m has a weight e, a rate r, and a background deviation sigma over its n numbers. For
+    a window of k numbers, whose warp has the prior p and can take any of P places, the ratio is::
+
+        e * (p / P) * feature_density(s; r) / normal(s; 0, sigma^2 * n / k)
+
+    Its log is ``offset - log(k) / 2 - log(P) + (r + curvature * k * max(s, lowest)) * s``. With
+    ``lowest`` at 0, being unlike the background earns a negative correlation nothing. At -1 it is
+    the paper's score.
+    """
+
+    priors: Tensor  # (V, M)
+    offsets: Tensor  # (V, M)
+    rates: Tensor  # (M,)
+    curvatures: Tensor  # (M,)
+    lowest: float
+    null: Tensor | None  # the variance component, which stands beside the templates
+
+    @classmethod
+    def of(
+        cls, parameters: Parameters, table: PoseTable, lowest: float, features_only: bool = False
+    ) -> "Score":
+        """With ``features_only``, nothing is divided by the background's density (section 4.2)."""
+        exact, priors = parameters.map(Tensor.double), table.priors
+        numbers = exact.templates[0].numel()
+        deviations = exact.sigmas * numbers**0.5
+        offsets = priors.log() + exact.weights.log() + feature_log_density(0.0, exact.rates)
+        if features_only:
+            offsets, curvatures = offsets + 0.5 * math.log(numbers), torch.zeros_like(deviations)
+        else:
+            offsets = offsets - background_log_density(0.0, deviations)
+            curvatures = 0.5 / deviations**2
+        dtype = torch.promote_types(parameters.templates.dtype, torch.float32)
+        priors, offsets, rates, curvatures = (
+            v.to(dtype) for v in (priors, offsets, exact.rates, curvatures)
+        )
+        return cls(priors, offsets, rates, curvatures, lowest, parameters.null)
+
+    def __call__(
+        self, correlations: Tensor, counts: Tensor, log_priors: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The log ratios of (V, M, Y, X, n) correlations, and the factor that s has in each.
+
+        Args:
+            counts: k, for each window.
+            log_priors: from ``window_log_priors``.
+        """
+        offsets, rates, curvatures = (
+            v[..., None, None, None] for v in (self.offsets, self.rates, self.curvatures)
+        )
+        gains = correlations.clamp(min=self.lowest).mul_(curvatures * counts).add_(rates)
+        return (gains * correlations).add_(offsets + log_priors), gains
+
+    def part(self, warp: int, templates: slice) -> "Score":
+        own = {"offsets": self.offsets[warp, templates], "rates": self.rates[templates]}
+        return replace(self, **own, curvatures=self.curvatures[templates])  # type: ignore[arg-type]
+
+    def in_reach(self, fits: Tensor) -> Tensor:
+        """(n, M) the prior of the warps that (n, V) patches fit. They share all of it."""
+        return fits @ self.priors.to(fits)
+
+    def unfit_draws(self, fits: Tensor, counts: Tensor) -> Tensor:
+        """(V, M) expected draws of warps that did not fit, beside the (n, M) ones that did."""
+        return self.priors * ((1 - fits).T @ (counts / self.in_reach(fits)))
 
 
-def background_log_density(correlation: Tensor | float, sigma: Tensor) -> Tensor:
-    return -0.5 * (correlation / sigma) ** 2 - sigma.log() - 0.5 * math.log(2 * math.pi)
+def window_log_priors(counts: Tensor | np.ndarray, places: Tensor | np.ndarray) -> Tensor:
+    """``-log(k) / 2 - log(P)``"""
+    return -0.5 * torch.as_tensor(counts).log() - torch.as_tensor(places).log()
 
 
-def mean_correlation(rate: Tensor) -> Tensor:
-    return 1 / torch.tanh(rate) - 1 / rate
-
-
-def bound_rate(rate: Tensor) -> Tensor:
-    return rate.abs().clamp(MIN_RATE, MAX_RATE).copysign(rate)
-
-
-def solve_rate(mean: Tensor) -> Tensor:
-    """The most likely rate for correlations with this float64 mean. It takes the mean's sign."""
-    target = mean.abs().clamp(MIN_RATE / 3, 1 - 1 / MAX_RATE)
-    rate = target * (3 - target**2) / (1 - target**2)  # within 5%, which Newton's method finishes
-    for _ in range(4):
-        slope = 1 / rate**2 - 1 / torch.sinh(rate) ** 2
-        rate = rate - (mean_correlation(rate) - target) / slope
-    return bound_rate(rate.copysign(mean))
+def lowest_correlation(one_sided: bool) -> float:
+    return 0.0 if one_sided else -1.0

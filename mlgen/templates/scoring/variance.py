@@ -6,6 +6,7 @@ other parameters.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import NormalDist
 from typing import NamedTuple
@@ -16,8 +17,6 @@ from torch import Tensor
 from mlgen.core.errors import InputError
 from mlgen.core.images.outliers import ordinary_range
 from mlgen.core.images.patches import Patches
-from mlgen.templates.scoring.chunks import Chunk
-from mlgen.templates.scoring.windows import Windows
 
 FIELDS = ("weight", "rate", "log_mean", "log_deviation")
 # The background's lowest variances count as one value: its density there is a guess, and a flat
@@ -78,19 +77,24 @@ class NullTerms:
     share: Tensor  # the component's posterior
     variance: Tensor  # its windows' variance, averaged over their posterior
 
-
-def window_variances(windows: Windows, chunk: Chunk) -> Tensor:
-    """(poses, n) in the patches' own units; -1 where a warp may not sit."""
-    flat = windows.inverse_norms == 0
-    energy = windows.inverse_norms.masked_fill(flat, 1).pow(-2).masked_fill(flat, 0)
-    return (energy / windows.counts * chunk.gains**2).where(windows.allowed, -1).flatten(0, 3)
+    def totals(self) -> dict[str, Tensor]:
+        """As ``Statistics`` names them."""
+        rows = torch.stack([self.log_ratio, self.share, self.share * self.variance]).double()
+        return dict(zip(("log_ratio", "null_count", "null_variance"), rows.sum(1), strict=True))
 
 
-def add_component(component: Tensor, mixture: Tensor, variances: Tensor) -> NullTerms:
-    """Join the component to the templates' (n,) log ratios. Its poses are equally likely."""
+def add_component(
+    component: Tensor | None, mixture: Tensor, variances: Callable[[], Tensor]
+) -> NullTerms:
+    """Join the component, if any, to the templates' (n,) log ratios. Its poses are equally likely.
+
+    ``variances`` gives (poses, n) in the patches' own units, negative where a warp may not sit.
+    """
+    if component is None:
+        return NullTerms(mixture, torch.zeros_like(mixture), torch.zeros_like(mixture))
     null = Constants(*(value.to(mixture.dtype) for value in Constants.of(component)))
-    floor, allowed = null.log_floor.exp(), variances >= 0
-    variance = variances.clamp(min=floor)
+    floor, variance = null.log_floor.exp(), variances()
+    allowed, variance = variance >= 0, variance.clamp(min=floor)
     logs, above = variance.log(), variance > floor
     normal = (logs - null.log_mean) * null.log_precision
     terms = (null.offset + logs + 0.5 * normal**2 - null.rate * variance).where(

@@ -1,12 +1,13 @@
-"""Correlations of warped templates with patches, over the pixels that they share."""
+"""Responses: correlations of warped templates with patches, over the pixels that they share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from mlgen.core.images.patches import Size
-from mlgen.templates.scoring.chunks import Chunk, Layout
+from mlgen.templates.poses.places import Places
+from mlgen.templates.scoring.chunks import Chunk
 from mlgen.templates.sphere import inverse_norm
 
 # A unit-norm template with less energy than this in an overlap is flat there.
@@ -21,21 +22,17 @@ class PosedTemplates:
     means: Tensor  # (V, M, J)
     inverse_norms: Tensor  # (V, M, J)
 
-    def to(self, dtype: torch.dtype) -> "PosedTemplates":
-        return PosedTemplates(
-            self.canvases.to(dtype), self.means.to(dtype), self.inverse_norms.to(dtype)
-        )
+
+def pose_templates(templates: Tensor, places: Places, dtype: torch.dtype) -> PosedTemplates:
+    """Warp (M, C, h, w) templates in float64, and round them to what chunks are scored in."""
+    exact = vars(pose_canvases(places.warps(templates), places)).values()
+    return PosedTemplates(*(value.to(dtype) for value in exact))
 
 
-def pose_templates(templates: Tensor, layout: Layout) -> PosedTemplates:
-    """Warp (M, C, h, w) templates, in float64."""
-    return pose_canvases(layout.warps(templates), layout)
-
-
-def pose_canvases(canvases: Tensor, layout: Layout) -> PosedTemplates:
-    sums = layout.sum_over_overlaps(canvases)
-    means = sums / layout.overlap_counts
-    energy = layout.sum_over_overlaps(canvases.square()) - sums * means
+def pose_canvases(canvases: Tensor, places: Places) -> PosedTemplates:
+    sums = places.sum_over_overlaps(canvases)
+    means = sums / places.overlap_counts
+    energy = places.sum_over_overlaps(canvases.square()) - sums * means
     return PosedTemplates(canvases, means, inverse_norm(energy, FLAT_TEMPLATE_ENERGY))
 
 
@@ -50,13 +47,14 @@ class Windows:
     sums: Tensor  # (V, 1, Y, X, n)
     inverse_norms: Tensor  # (V, 1, Y, X, n)
 
-    def look_up(self, table: Tensor) -> Tensor:
-        """Spread (V, M, J) values over the windows that have each overlap."""
-        return _look_up(table, self.overlaps)
+    @property
+    def variances(self) -> Tensor:
+        """In the chunk's units; -1 where a warp may not sit."""
+        return (inverse_norm(self.inverse_norms**2) ** 2 / self.counts).where(self.allowed, -1)
 
-    def sum_by_overlap(self, values: Tensor, chunk: Chunk, n_overlaps: int) -> Tensor:
+    def sum_by_overlap(self, values: Tensor, chunk: Chunk) -> Tensor:
         """Add up (V, M, Y, X, n) values over the windows that have each overlap: (V, M, J)."""
-        if n_overlaps == 1:
+        if (n_overlaps := chunk.overlap_counts.shape[2]) == 1:
             return values.flatten(2).sum(2, keepdim=True).double()
         # Patches of one size share their overlaps, so a product does most of the adding.
         # In float64, the order of a GPU's atomic additions does not reach the float32 model.
@@ -68,42 +66,40 @@ class Windows:
 
 
 def _look_up(table: Tensor, overlaps: Tensor) -> Tensor:
+    """Spread (V, M, J) values over the windows that have each overlap."""
     index = overlaps.flatten(2).expand(-1, table.shape[1], -1)
     return table.gather(2, index).unflatten(2, overlaps.shape[2:])
 
 
-def unfold_windows(images: Tensor, canvas: Size) -> Tensor:
-    """View (..., H, W, n) as (..., *canvas, Y, X, n)."""
-    rows = images.ndim - 3
-    windows = images.unfold(rows, canvas[0], 1).unfold(rows + 1, canvas[1], 1)
-    return windows.movedim((-2, -1), (rows, rows + 1))
+def _unfold(images: Tensor, canvas: Sequence[int]) -> Tensor:
+    """View (C, H, W, n) as (C, *canvas, Y, X, n)."""
+    return images.unfold(1, canvas[0], 1).unfold(2, canvas[1], 1).permute(0, 4, 5, 1, 2, 3)
 
 
-def cut_windows(chunk: Chunk, layout: Layout) -> Windows:
-    canvas = layout.warps.canvas
-    pixels = unfold_windows(chunk.pixels, canvas).clone(memory_format=torch.contiguous_format)
+def cut_windows(chunk: Chunk) -> Windows:
+    canvas = chunk.support.shape[2:]
+    pixels = _unfold(chunk.pixels, canvas).clone(memory_format=torch.contiguous_format)
     # Measured from one of its own pixels, a window's variance does not cancel in float32,
     # and a flat window is exactly zero.
-    pixels.addcmul_(unfold_windows(chunk.inside, canvas), chunk.anchors, value=-1)
+    pixels.addcmul_(_unfold(chunk.inside, canvas), chunk.anchors, value=-1)
     pixels = pixels.flatten(0, 2).flatten(1)
 
-    allowed = ((chunk.row_trims >= 0) & (chunk.column_trims >= 0))[:, None]
-    overlaps = chunk.row_trims.clamp(min=0) * len(layout.columns.trims)
-    overlaps = (overlaps + chunk.column_trims.clamp(min=0))[:, None]
-    counts = _look_up(layout.overlap_counts.to(pixels.dtype), overlaps)
+    allowed = (chunk.row_trims >= 0) & (chunk.column_trims >= 0)
+    overlaps = chunk.row_trims.clamp(min=0) + chunk.column_trims.clamp(min=0)
+    counts = _look_up(chunk.overlap_counts, overlaps)
 
     if chunk.moments is not None:
         return Windows(pixels, allowed, overlaps, counts, *chunk.moments)
-    support = layout.warps.support.flatten(1).repeat(1, layout.channels).to(pixels.dtype)
+    support = chunk.support.flatten(1)
     shape = (len(support), 1, *chunk.anchors.shape)
     sums = (support @ pixels).view(shape)
     energy = (support @ pixels.square()).view(shape) - sums.square() / counts
     return Windows(pixels, allowed, overlaps, counts, sums, inverse_norm(energy) * allowed)
 
 
-def with_moments(chunk: Chunk, layout: Layout) -> Chunk:
+def with_moments(chunk: Chunk) -> Chunk:
     """The chunk with its windows' moments, which no iteration changes."""
-    windows = cut_windows(chunk, layout)
+    windows = cut_windows(chunk)
     return replace(chunk, moments=(windows.sums, windows.inverse_norms))
 
 
@@ -116,6 +112,6 @@ def correlate(posed: PosedTemplates, windows: Windows) -> tuple[Tensor, Tensor]:
     products = products.view(*posed.canvases.shape[:2], *windows.sums.shape[2:])
     factors = windows.inverse_norms
     if posed.means.shape[2] > 1:  # otherwise nothing overhangs, and the canvases are standardized
-        products.addcmul_(windows.look_up(posed.means), windows.sums, value=-1)
-        factors = windows.look_up(posed.inverse_norms) * factors
+        products.addcmul_(_look_up(posed.means, windows.overlaps), windows.sums, value=-1)
+        factors = _look_up(posed.inverse_norms, windows.overlaps) * factors
     return products.mul_(factors), factors

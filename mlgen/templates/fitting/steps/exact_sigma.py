@@ -9,17 +9,14 @@ import torch
 from torch import Tensor
 
 from mlgen.core.errors import InputError
+from mlgen.templates.backgrounds.interface import MAX_MOMENT_NUMBERS
 from mlgen.templates.fitting.steps.m_step import EMPTY_COUNT, template_gradient
-from mlgen.templates.front_ends.extractor import FrontEnd
-from mlgen.templates.front_ends.gradients import OrientedGradients
+from mlgen.templates.poses.places import Places
 from mlgen.templates.poses.table import Poses
-from mlgen.templates.scoring.chunks import Layout
+from mlgen.templates.scoring.densities import solve_rate
 from mlgen.templates.scoring.parameters import Parameters
-from mlgen.templates.scoring.score import solve_rate
 from mlgen.templates.scoring.statistics import Statistics
 from mlgen.templates.sphere import standardize
-
-MAX_NUMBERS = 4096  # in a template, as C is a full matrix
 
 
 @dataclass(frozen=True)
@@ -33,10 +30,10 @@ class SecondMoment:
     def of(cls, patches: Tensor, shrinkage: float, device: torch.device) -> "SecondMoment":
         """From standardized background patches."""
         rows = patches.flatten(1).to(device, torch.float64)
-        if rows.shape[1] > MAX_NUMBERS:
+        if rows.shape[1] > MAX_MOMENT_NUMBERS:
             raise InputError(
-                f"fit.schedule=exact takes templates of at most {MAX_NUMBERS:,} numbers; "
-                "lower data.size or model.size"
+                f"`schedule='exact'` takes templates of at most {MAX_MOMENT_NUMBERS:,} numbers; "
+                "lower `read_patches(size)` or `size`"
             )
         values, vectors = torch.linalg.eigh(rows.T @ rows / len(rows))
         return cls((1 - shrinkage) * values.clamp(min=0) + shrinkage / len(values), vectors)
@@ -46,20 +43,20 @@ class SecondMoment:
         return (along.square() @ self.values).sqrt().to(templates.dtype)
 
 
-def check_poses(poses: Poses, front_end: FrontEnd) -> None:
+def check_poses(poses: Poses, whitened: bool) -> None:
     """A template could lower its sigma with noise that a warp blurs away or an overhang cuts off.
 
     After whitening, noise has nearly the sigma of any other template, so that gains it nothing.
     """
-    if poses.warps != [(1, 0)] or (poses.overhang and not isinstance(front_end, OrientedGradients)):
+    if not poses.is_unwarped or (poses.overhang and not whitened):
         raise InputError(
-            "fit.schedule=exact allows shifts, but no scales, rotations or overhang; "
-            "leave those out, or use fit.schedule=distinct"
+            "`schedule='exact'` allows shifts, but no scales, rotations, mirror or overhang; "
+            "leave those out, or use `schedule='distinct'`"
         )
 
 
 def exact_step(
-    parameters: Parameters, statistics: Statistics, layout: Layout, moment: SecondMoment
+    parameters: Parameters, statistics: Statistics, places: Places, moment: SecondMoment
 ) -> dict[str, Tensor]:
     """New templates, rates and deviations.
 
@@ -69,7 +66,7 @@ def exact_step(
     old = parameters.map(Tensor.double)
     templates, counts = standardize(old.templates), statistics.counts.sum(0)
     alignment = statistics.alignment.sum((0, 2))
-    pull = template_gradient(templates, statistics, layout).templates.flatten(1)
+    pull = template_gradient(templates, statistics, places).templates.flatten(1)
     pull = pull + alignment[:, None] * templates.flatten(1)
 
     linear = old.rates * statistics.correlations

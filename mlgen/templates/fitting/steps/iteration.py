@@ -1,6 +1,6 @@
 """One iteration: this process's share of the E step, the sum over processes, and the M step."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -12,28 +12,39 @@ from mlgen.core.ranks import Ranks
 from mlgen.templates.fitting.history import StageResult
 from mlgen.templates.fitting.options import FitOptions
 from mlgen.templates.fitting.schedules import Stage
-from mlgen.templates.fitting.steps.exact_sigma import SecondMoment, exact_step
+from mlgen.templates.fitting.steps.exact_sigma import SecondMoment, check_poses, exact_step
 from mlgen.templates.fitting.steps.m_step import m_step
 from mlgen.templates.fitting.steps.mini_batches import blend, draw_batch, step_size
+from mlgen.templates.fitting.training_set import TrainingSet
 from mlgen.templates.kernels.choice import choose_kernel
-from mlgen.templates.scoring.chunks import Layout
+from mlgen.templates.scoring.chunks import Chunks
 from mlgen.templates.scoring.parameters import Parameters, Update
+from mlgen.templates.scoring.score import lowest_correlation
 from mlgen.templates.scoring.statistics import Statistics
-from mlgen.templates.scoring.terms import Coefficients
 
 
 class Updates:
-    """``moment`` is the background's, for the stages that are exact."""
+    """``moment`` is the background's, if any of the stages is exact."""
 
     def __init__(
-        self, layout: Layout, options: FitOptions, ranks: Ranks, moment: SecondMoment | None
+        self, data: TrainingSet, options: FitOptions, ranks: Ranks, stages: Sequence[Stage]
     ) -> None:
-        self.layout, self.seed, self.ranks, self.moment = layout, options.seed, ranks, moment
-        self.batch_size = min(options.batch_size or len(layout.patches), len(layout.patches))
-        self.in_batches = self.batch_size < len(layout.patches)
+        model, chunks = self.model, self.chunks = data.model, data.chunks
+        self.seed, self.ranks, self.lowest = (
+            options.seed,
+            ranks,
+            lowest_correlation(model.one_sided),
+        )
+        self.moment: SecondMoment | None = None
+        if any(stage.exact for stage in stages):
+            check_poses(model.poses, model.extractor.whitens)
+            shrinkage = options.shrinkage or model.default_shrinkage
+            self.moment = SecondMoment.of(data.background_sample.patches, shrinkage, chunks.device)
+        self.batch_size = min(options.batch_size or len(chunks.patches), len(chunks.patches))
+        self.in_batches = self.batch_size < len(chunks.patches)
         self._check()
-        self.kind = choose_kernel(options.kernel, layout)
-        self.kernel = self.kind(layout.of(layout.patches.shard(ranks.rank, ranks.count)))
+        self.kind = choose_kernel(options.kernel, chunks)
+        self.kernel = self.kind(chunks.of(chunks.patches.shard(ranks.rank, ranks.count)))
         self._current: tuple[Stage, Update] | None = None
 
     def step(
@@ -44,7 +55,7 @@ class Updates:
             update = self.kernel.driving(partial(self._from_batch, stage, so_far), repeats=False)
         else:
             if self._current is None or self._current[0] is not stage:
-                from_all = partial(self._from, self.kernel.layout, stage)
+                from_all = partial(self._from, self.kernel.chunks, stage)
                 self._current = stage, self.kernel.driving(from_all, self.ranks.count == 1)
             update = self._current[1]
         total, parameters = update(parameters)
@@ -59,55 +70,55 @@ class Updates:
 
     def log_ratio(self, parameters: Parameters, stage: Stage) -> float:
         """The mean over all patches."""
-        total = self._statistics(self.kernel.layout, stage, parameters, pull=False).log_ratio
-        return float(total) / len(self.layout.patches)
+        total = self._statistics(self.kernel.chunks, stage, parameters, pull=False).log_ratio
+        return float(total) / len(self.chunks.patches)
 
     def _statistics(
-        self, part: Layout, stage: Stage, parameters: Parameters, pull: bool
+        self, part: Chunks, stage: Stage, parameters: Parameters, pull: bool
     ) -> Statistics:
-        coefficients = Coefficients.of(parameters, part, stage.features_only)
-        statistics = self.kernel.statistics(coefficients, part, pull)
+        scoring = self.model.scoring(parameters, part, stage.features_only)
+        statistics = self.kernel.statistics(*scoring, part, pull)
         if self.ranks.count == 1:
             return statistics
         own = vars(statistics).values()
         return Statistics(*_unpacked(self.ranks.summed(_packed(own)), own))
 
-    def _from(self, part: Layout, stage: Stage, old: Parameters) -> tuple[Tensor, Parameters]:
+    def _from(self, part: Chunks, stage: Stage, old: Parameters) -> tuple[Tensor, Parameters]:
         moves = "templates" not in stage.held
         statistics = self._statistics(part, stage, old, moves)
-        new = m_step(old, statistics, part, moves and not stage.exact)
+        new = m_step(old, statistics, part.places, self.lowest, moves and not stage.exact)
         if stage.exact:
             assert self.moment is not None
-            new = replace(new, **exact_step(old, statistics, part, self.moment))
+            new = replace(new, **exact_step(old, statistics, part.places, self.moment))
         return statistics.log_ratio, _holding(stage, old, new)
 
     def _from_batch(
         self, stage: Stage, so_far: StageResult, old: Parameters
     ) -> tuple[Tensor, Parameters]:
-        batch = draw_batch(self.layout.patches, self.batch_size, self.seed, so_far)
-        part = self.layout.of(batch.shard(self.ranks.rank, self.ranks.count))
+        batch = draw_batch(self.chunks.patches, self.batch_size, self.seed, so_far)
+        part = self.chunks.of(batch.shard(self.ranks.rank, self.ranks.count))
         # The batch's own weights say how much it knows of each template, even if they are held.
         free = replace(stage, held=tuple(name for name in stage.held if name == "templates"))
         total, of_batch = self._from(part, free, old)
         step = step_size(len(so_far.log_ratios))
-        new = _holding(stage, old, blend(old, of_batch, step, not part.one_sided))
+        new = _holding(stage, old, blend(old, of_batch, step, self.lowest < 0))
         if stage.exact:
             assert self.moment is not None
             new = replace(new, sigmas=self.moment.sigmas(new.templates))
         return total, new
 
     def _check(self) -> None:
-        count, layout = self.batch_size, self.layout
-        if self.in_batches and count < layout.n_templates:
+        count, chunks = self.batch_size, self.chunks
+        if self.in_batches and count < chunks.n_templates:
             raise InputError(
-                f"fit.batch_size={count} is less than model.n_templates={layout.n_templates}; "
+                f"`batch_size={count}` is less than `n_templates={chunks.n_templates}`; "
                 "give some tens of patches for each template"
             )
         if count < self.ranks.count:
             raise InputError(
                 f"{self.ranks.count} processes cannot share {count} patches; use fewer"
             )
-        if not self.ranks.agree([(len(group), group.size) for group in layout.patches.groups]):
+        if not self.ranks.agree([(len(group), group.size) for group in chunks.patches.groups]):
             raise InputError("the processes have different patches; give all of them to each")
 
 

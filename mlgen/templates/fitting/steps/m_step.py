@@ -9,14 +9,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mlgen.core.images.ranges import IMAGE
+from mlgen.templates.poses.places import Places
 from mlgen.templates.poses.warps import FLAT_WARP_ENERGY
-from mlgen.templates.scoring.chunks import Layout
+from mlgen.templates.scoring.densities import bound_rate, feature_log_density, solve_rate
 from mlgen.templates.scoring.parameters import Parameters
-from mlgen.templates.scoring.score import bound_rate, feature_log_density, solve_rate
 from mlgen.templates.scoring.statistics import Statistics
 from mlgen.templates.scoring.variance import step_component
 from mlgen.templates.scoring.windows import FLAT_TEMPLATE_ENERGY, PosedTemplates, pose_canvases
-from mlgen.templates.sphere import IMAGE, inverse_norm, standardize
+from mlgen.templates.sphere import inverse_norm, standardize
 
 # Keeps every weight and prior positive, so that no score is -inf.
 LOWEST_PROBABILITY = 1e-10
@@ -32,7 +33,11 @@ class TemplateStep:
 
 
 def m_step(
-    parameters: Parameters, statistics: Statistics, layout: Layout, move_templates: bool = True
+    parameters: Parameters,
+    statistics: Statistics,
+    places: Places,
+    lowest: float,
+    move_templates: bool = True,
 ) -> Parameters:
     old = parameters.map(Tensor.double)
     counts = statistics.counts.sum(0)
@@ -40,8 +45,8 @@ def m_step(
     means = statistics.correlations / counts
 
     if move_templates:
-        step = step_templates(old.templates, statistics, layout)
-        best = solve_rate(means.clamp(min=layout.lowest))
+        step = step_templates(old.templates, statistics, places)
+        best = solve_rate(means.clamp(min=lowest))
         rates = step_rates(old.rates, best, means, step.gains / counts, step.distances)
         # Only the published score lets a rate fall below 0. There, negating a template and its
         # rate changes no score, and undoes a photographic negative.
@@ -50,7 +55,11 @@ def m_step(
         templates, rates = old.templates, solve_rate(means.clamp(min=0))
 
     draws = (statistics.counts + statistics.unfit_counts).T
-    draws = draws.unflatten(1, (old.scale_priors.shape[1], -1))
+    draws = draws.unflatten(1, list(map(len, places.warps.poses.axes)))
+    priors = {
+        name: _probabilities(draws.movedim(axis, 1).sum((2, 3))).where(alive[:, None], own)
+        for axis, (name, own) in enumerate(old.priors.items(), 1)
+    }
     null = old.null
     if null is not None:
         null = step_component(null, statistics.null_count, statistics.null_variance, counts.sum())
@@ -59,8 +68,7 @@ def m_step(
         weights=_probabilities(counts),
         rates=rates.where(alive, old.rates),
         sigmas=old.sigmas,
-        scale_priors=_probabilities(draws.sum(2)).where(alive[:, None], old.scale_priors),
-        rotation_priors=_probabilities(draws.sum(1)).where(alive[:, None], old.rotation_priors),
+        **priors,
         null=null,
     )
     return new.map(lambda value: value.to(parameters.templates.dtype))
@@ -80,27 +88,27 @@ class Gradient(NamedTuple):
     norms: Tensor  # (V, M, 1) what they were divided by
 
 
-def template_gradient(templates: Tensor, statistics: Statistics, layout: Layout) -> Gradient:
-    centred = layout.warps.centred(templates)
+def template_gradient(templates: Tensor, statistics: Statistics, places: Places) -> Gradient:
+    centred = places.warps.centred(templates)
     energy = torch.linalg.vector_norm(centred, dim=IMAGE, keepdim=True).square()
     inverse = inverse_norm(energy, FLAT_WARP_ENERGY)
-    old = pose_canvases(centred.mul_(inverse), layout)
+    old = pose_canvases(centred.mul_(inverse), places)
     radial = statistics.alignment * old.inverse_norms**2
     # A warp's mean and norm over each overlap follow its pixels, which makes this tangent.
-    posed = statistics.pull.reshape_as(centred) - layout.paint_overlaps(
+    posed = statistics.pull.reshape_as(centred) - places.paint_overlaps(
         statistics.pull_means - radial * old.means
     )
-    posed.addcmul_(layout.paint_overlaps(radial), old.canvases, value=-1)
-    gradient = layout.warps.transposed(posed * inverse)
+    posed.addcmul_(places.paint_overlaps(radial), old.canvases, value=-1)
+    gradient = places.warps.transposed(posed * inverse)
     return Gradient(gradient, posed, old, (energy * inverse).flatten(2))
 
 
-def step_templates(templates: Tensor, statistics: Statistics, layout: Layout) -> TemplateStep:
+def step_templates(templates: Tensor, statistics: Statistics, places: Places) -> TemplateStep:
     """Move each template along the sphere, by the best of several steps up the gradient."""
     templates = standardize(templates)
-    if layout.warps.is_identity and not layout.rows.overhang:
+    if places.warps.poses.is_unwarped and not places.rows.overhang:
         return _step_to_maximum(templates, statistics)
-    gradient = template_gradient(templates, statistics, layout)
+    gradient = template_gradient(templates, statistics, places)
     old, direction = gradient.posed, standardize(gradient.templates)
 
     # This angle would reach the maximum of a linear bound; here it sets the scale of the search.
@@ -108,10 +116,10 @@ def step_templates(templates: Tensor, statistics: Statistics, layout: Layout) ->
     angles = _step_sizes(angle, largest=2, count=6)[:, None] * angle
 
     # Warps are linear, so a candidate's is a * u + b * v, and inner products of u and v say all.
-    u, v = old.canvases, layout.warps.centred(direction)
-    v_sums, uu = layout.sum_over_overlaps(v), inverse_norm(old.inverse_norms**2) ** 2
-    uv = layout.sum_over_overlaps(u * v) - old.means * v_sums
-    vv = layout.sum_over_overlaps(v * v) - v_sums**2 / layout.overlap_counts
+    u, v = old.canvases, places.warps.centred(direction)
+    v_sums, uu = places.sum_over_overlaps(v), inverse_norm(old.inverse_norms**2) ** 2
+    uv = places.sum_over_overlaps(u * v) - old.means * v_sums
+    vv = places.sum_over_overlaps(v * v) - v_sums**2 / places.overlap_counts
     a, b = angles.cos()[:, None, :, None] * gradient.norms, angles.sin()[:, None, :, None]
     energies = a * (a * uu + 2 * b * uv) + b * b * vv  # (steps, V, M, J); overlap 0 is the whole
     inverse = inverse_norm(energies[..., :1], FLAT_WARP_ENERGY)

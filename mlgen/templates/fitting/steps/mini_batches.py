@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from mlgen.core.images.patches import Patches
+from mlgen.core.images.ranges import IMAGE
+from mlgen.core.seeds import seeded_numpy
 from mlgen.templates.fitting.history import StageResult
+from mlgen.templates.scoring.densities import mean_correlation, solve_rate
 from mlgen.templates.scoring.parameters import Parameters
-from mlgen.templates.scoring.score import mean_correlation, solve_rate
-from mlgen.templates.sphere import IMAGE, standardize
+from mlgen.templates.sphere import standardize
 
 # Below 1, so that a template which the first batch lacks keeps some weight.
 FIRST_STEP = 0.9
@@ -22,9 +24,7 @@ HALF_LIFE = 20  # iterations until the step is half of that
 
 def draw_batch(patches: Patches, count: int, seed: int, so_far: StageResult) -> Patches:
     stage = zlib.crc32(so_far.stage.encode())
-    random = np.random.default_rng(
-        [seed, so_far.restart, stage, so_far.round, len(so_far.log_ratios)]
-    )
+    random = seeded_numpy(seed, so_far.restart, stage, so_far.round, len(so_far.log_ratios))
     return patches.take(np.sort(random.choice(len(patches), count, replace=False, shuffle=False)))
 
 
@@ -53,8 +53,7 @@ def blend(old: Parameters, new: Parameters, step: float, may_negate: bool = True
         weights=weights,
         rates=solve_rate(means.abs()),
         sigmas=new.sigmas,
-        scale_priors=torch.lerp(old.scale_priors, new.scale_priors, steps[:, None]),
-        rotation_priors=torch.lerp(old.rotation_priors, new.rotation_priors, steps[:, None]),
+        **{k: torch.lerp(v, new.priors[k], steps[:, None]) for k, v in old.priors.items()},
         null=null,
     )
     return blended.map(lambda value: value.to(dtype))

@@ -1,25 +1,25 @@
 """The compiled search for each template's best pose in each patch."""
 
-from typing import Any
-
 import numpy as np
 
-from mlgen.templates.kernels.cpu.products import correlation, first_product
+from mlgen.templates.kernels.cpu.geometry import Geometry
+from mlgen.templates.kernels.cpu.packing import Pack
+from mlgen.templates.kernels.cpu.products import Filters, correlation, first_product
 from mlgen.templates.kernels.cpu.vectors import LANES, entry, larger, load, store, where_above
 
 
 @entry
 def find_best(
-    geometry: Any,
-    packed: Any,
-    filters: Any,
-    covered: Any,
-    penalties: Any,
+    geometry: Geometry,
+    packed: Pack,
+    filters: Filters,
+    covered: np.ndarray,
+    penalties: np.ndarray,
     lowest: float,
     batch: int,
-    starts: Any,
-    products: Any,
-    best: Any,
+    starts: np.ndarray,
+    products: np.ndarray,
+    best: np.ndarray,
 ) -> None:
     """Raise ``best``, which is (3, patches, blocks, LANES): merit, correlation and window.
 

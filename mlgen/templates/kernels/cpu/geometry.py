@@ -13,7 +13,8 @@ import numpy as np
 
 from mlgen.core.images.patches import Size
 from mlgen.templates.kernels.cpu.vectors import LANES, SPAN, TILE
-from mlgen.templates.scoring.chunks import Layout
+from mlgen.templates.poses.places import Places
+from mlgen.templates.scoring.score import window_log_priors
 
 
 class Heads(NamedTuple):
@@ -59,12 +60,16 @@ class Support(NamedTuple):
     run_slots: np.ndarray  # for each pixel, its run * LANES + its lane
 
 
-def support_of(layout: Layout) -> Support:
-    warp, *_ = pixels = layout.support_pixels()
+def support_of(places: Places) -> Support:
+    warp, *_ = pixels = places.support_pixels()
     # Patches of a single size let a run go on into the next row, where the two adjoin.
-    wide = (layout.rows.canvas + 1, layout.columns.canvas + 1)
-    offsets = _offsets(pixels, layout, wide if layout.rows.shifts else layout.patches.smallest)
-    along, span = _along_rows(offsets, warp), SPAN if layout.rows.shifts else 1
+    wide = (places.rows.canvas + 1, places.columns.canvas + 1)
+    offsets = _offsets(
+        pixels,
+        places,
+        wide if places.rows.shifts else (places.rows.smallest, places.columns.smallest),
+    )
+    along, span = _along_rows(offsets, warp), SPAN if places.rows.shifts else 1
     slots = np.arange(len(offsets)) + (span - 1) * (np.cumsum(along == 0) - 1)
     lanes = along % LANES
     run_slots = (np.cumsum(lanes == 0) - 1) * LANES + lanes
@@ -89,26 +94,25 @@ def _heads(
     return Heads(bounds, np.insert(own, ends, own[ends - 1]), steps)
 
 
-def _offsets(pixels: tuple[np.ndarray, ...], layout: Layout, size: Size) -> np.ndarray:
-    (_, channel, row, column), border = pixels, 2 * layout.rows.overhang
+def _offsets(pixels: tuple[np.ndarray, ...], places: Places, size: Size) -> np.ndarray:
+    (_, channel, row, column), border = pixels, 2 * places.rows.overhang
     return (channel * (size[0] + border) + row) * (size[1] + border) + column
 
 
-def geometry_of(layout: Layout, support: Support, size: Size) -> Geometry:
-    border, every_warp = layout.rows.overhang, np.arange(len(layout.warps.boxes) + 1)
+def geometry_of(places: Places, support: Support, size: Size) -> Geometry:
+    border, every_warp = places.rows.overhang, np.arange(len(places.warps.boxes) + 1)
     height, stride = size[0] + 2 * border, size[1] + 2 * border
-    inside = np.zeros((layout.channels, height, stride), np.float32)
+    inside = np.zeros((places.channels, height, stride), np.float32)
     inside[:, border : border + size[0], border : border + size[1]] = 1
 
     def position(y: np.ndarray, x: np.ndarray) -> np.ndarray:
         return ((y + border) * stride + x + border).astype(np.int32)
 
-    warp, down, across, overlap = layout.windows(size)
-    counts = layout.overlap_counts.numpy()[warp, 0, overlap]
+    windows = places.windows(size)
     owner, runs = support.pixels[0], support.run_starts
-    offsets = _offsets(support.pixels, layout, size)
-    starts = position(layout.rows.first + down, layout.columns.first + across)
-    span, slots, n_warps = support.span, support.slots, len(layout.warps.boxes)
+    offsets = _offsets(support.pixels, places, size)
+    warp, starts = windows.warp, position(windows.top, windows.left)
+    span, slots, n_warps = support.span, support.slots, len(places.warps.boxes)
     with_gaps = np.zeros(support.length, np.int32)
     with_gaps[slots + span - 1] = offsets + span - 1  # only the gaps keep this
     with_gaps[slots] = offsets
@@ -117,12 +121,10 @@ def geometry_of(layout: Layout, support: Support, size: Size) -> Geometry:
         inside=np.append(inside, np.zeros(LANES, np.float32)),
         window_bounds=np.searchsorted(warp, every_warp),
         starts=starts,
-        anchors=position(
-            layout.rows.nearest(down, size[0]), layout.columns.nearest(across, size[1])
-        ),
-        overlaps=(warp * layout.overlap_counts.shape[2] + overlap).astype(np.int32),
-        counts=counts.astype(np.float32),
-        log_priors=(-0.5 * np.log(counts) - np.log(np.bincount(warp)[warp])).astype(np.float32),
+        anchors=position(windows.anchor_y, windows.anchor_x),
+        overlaps=windows.overlap.astype(np.int32),
+        counts=windows.counts.astype(np.float32),
+        log_priors=window_log_priors(windows.counts, windows.places).float().numpy(),
         window_heads=_heads(starts, np.arange(len(starts)), warp, n_warps, span),
         pixel_bounds=np.append(slots, support.length)[np.searchsorted(owner, every_warp)],
         offsets=with_gaps,

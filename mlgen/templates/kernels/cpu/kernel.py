@@ -22,10 +22,10 @@ from mlgen.templates.kernels.cpu.products import (
 from mlgen.templates.kernels.cpu.statistics import DROPPED, NEVER, Scratch, Sums, Terms, accumulate
 from mlgen.templates.kernels.cpu.tasks import Task, Tasks, batch_length
 from mlgen.templates.kernels.cpu.vectors import LANES, TILE
-from mlgen.templates.scoring.chunks import Layout
+from mlgen.templates.scoring.chunks import Chunks
 from mlgen.templates.scoring.parameters import Parameters, Update
+from mlgen.templates.scoring.score import Score
 from mlgen.templates.scoring.statistics import Statistics
-from mlgen.templates.scoring.terms import Coefficients
 from mlgen.templates.scoring.variance import Constants
 from mlgen.templates.scoring.windows import PosedTemplates
 
@@ -34,26 +34,27 @@ CountsByFits = dict[bytes, np.ndarray]
 
 
 class CpuKernel:
-    """The fused E step and pose search, for float32 on a CPU. See ``kernels.Kernel``."""
+    """The fused E step and pose search, for float32 on a CPU. See ``interface.Kernel``."""
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout, self.tasks = layout, Tasks(layout)
+    def __init__(self, chunks: Chunks) -> None:
+        self.chunks, self.tasks = chunks, Tasks(chunks)
         self.support, self.geometry = self.tasks.support, self.tasks.geometry
 
-    def statistics(self, coefficients: Coefficients, part: Layout, pull: bool = True) -> Statistics:
-        filters, null = filters_of(coefficients.posed, self.support), coefficients.null
+    def statistics(
+        self, score: Score, posed: PosedTemplates, part: Chunks, pull: bool = True
+    ) -> Statistics:
+        filters, null = filters_of(posed, self.support), score.null
         constants = np.zeros(0) if null is None else torch.stack(Constants.of(null)).numpy()
-        priors, offsets = coefficients.warp_priors.numpy(), coefficients.offsets.flatten(1).numpy()
-        rates, curvatures = (
-            in_blocks(values.flatten()) for values in (coefficients.rates, coefficients.curvatures)
+        rates, curvatures, count = (
+            in_blocks(score.rates),
+            in_blocks(score.curvatures),
+            part.n_templates,
         )
-        count = part.n_templates
 
         @lru_cache(None)
         def offsets_for(fits: bytes) -> np.ndarray:
-            """The warps that fit a patch share all of the prior."""
-            lost = 0 if all(fits) else np.log(np.frombuffer(fits, bool) @ priors)
-            return in_blocks(offsets - lost, NEVER)
+            lost = 0 if all(fits) else score.in_reach(score.priors.new_tensor(list(fits))).log()
+            return in_blocks(score.offsets - lost, NEVER)
 
         def run(tasks: Iterator[Task]) -> tuple[Sums, CountsByFits]:
             sums, room = self._empty_sums(filters, pull), _Room()
@@ -63,7 +64,7 @@ class CpuKernel:
                 places = geometry.window_bounds[1:] - geometry.window_bounds[:-1]
                 fits, cutoff = (places > 0).tobytes(), DROPPED / (len(geometry.starts) * count)
                 terms = Terms(
-                    offsets_for(fits), rates, curvatures, part.lowest, constants, math.log(cutoff)
+                    offsets_for(fits), rates, curvatures, score.lowest, constants, math.log(cutoff)
                 )
                 batch = batch_length(geometry, filters.blocks, len(task.piece))
                 source = NO_SOURCE if task.packed else self.tasks.source(task)
@@ -78,7 +79,7 @@ class CpuKernel:
         for share in shares[1:]:
             for total, own in zip(shares[0], share, strict=True):
                 total += own
-        return self._unpack(shares[0], counts, priors)
+        return self._unpack(shares[0], counts, score)
 
     def driving(self, update: Update, repeats: bool) -> Update:
         """Torch's idle threads spin for milliseconds after an operation, on the kernel's cores."""
@@ -94,14 +95,14 @@ class CpuKernel:
         return alone if self.tasks.threads > 1 else update
 
     def best_poses(
-        self, posed: PosedTemplates, penalties: Callable[[Size], Tensor]
+        self, posed: PosedTemplates, penalties: Callable[[Size], Tensor], lowest: float
     ) -> tuple[Tensor, ...]:
         filters, count = filters_of(posed, self.support), posed.canvases.shape[1]
-        whole = self.layout.overlap_counts.numpy()[:, 0, 0]
+        whole = self.chunks.places.host_counts[:, 0]
 
         @lru_cache(self.tasks.threads)
         def windows_of(size: Size) -> tuple[np.ndarray, ...]:
-            warp, down, across, _ = self.layout.windows(size)
+            warp, down, across = self.chunks.places.windows(size)[:3]
             covered = (self.geometry(size).counts / whole[warp]).astype(np.float32)
             return warp, down, across, covered, penalties(size).numpy()[down, across]
 
@@ -114,23 +115,23 @@ class CpuKernel:
             starts, products = np.empty(room, np.int32), aligned(room, np.float32)
             best = np.zeros((3, packed.patches, filters.blocks * LANES), np.float32)
             best[0] = NEVER
-            merits = (covered, penalty, self.layout.lowest)
+            merits = (covered, penalty, lowest)
             find_best(geometry, packed, filters, *merits, batch, starts, products, best.ravel())
             merit, correlation, which = best[..., :count]
             return merit, correlation, *(v[which.astype(int)] for v in (warp, down, across))
 
-        tasks = self.tasks.of(self.layout, variances=False)
+        tasks = self.tasks.of(self.chunks, variances=False)
         shares = self.tasks.on_threads(lambda own: {id(task): search(task) for task in own}, tasks)
         found = reduce(dict.__or__, shares)
         columns = zip(*(found[id(task)] for task in tasks), strict=True)
         return tuple(torch.from_numpy(np.concatenate(column)) for column in columns)
 
     def _empty_sums(self, filters: Filters, pull: bool) -> Sums:
-        layout, overlaps = self.layout, len(filters.means) // LANES
-        runs = pull * layout.n_templates * len(self.support.run_starts)
+        chunks, overlaps = self.chunks, len(filters.means) // LANES
+        runs = pull * chunks.n_templates * len(self.support.run_starts)
         return Sums(
             scalars=np.zeros(3),
-            counts=aligned(filters.blocks * len(layout.warps.boxes)),
+            counts=aligned(filters.blocks * len(chunks.places.support)),
             correlations=aligned(filters.blocks),
             pull=aligned(pull * len(filters.pixels) // LANES),
             pull_runs=aligned(runs),
@@ -140,16 +141,14 @@ class CpuKernel:
             mass=aligned(overlaps),
         )
 
-    def _unpack(
-        self, sums: Sums, by_fits: Iterable[CountsByFits], priors: np.ndarray
-    ) -> Statistics:
-        (n_warps, count), layout = priors.shape, self.layout
-        counts, unfit_counts = np.zeros((2, n_warps, count))
+    def _unpack(self, sums: Sums, by_fits: Iterable[CountsByFits], score: Score) -> Statistics:
+        (n_warps, count), window = score.priors.shape, self.chunks.places.support.shape[1:]
+        counts, unfit_counts = torch.zeros(2, n_warps, count, dtype=torch.float64)
         for key, blocks in (item for share in by_fits for item in share.items()):
-            fits, own = np.frombuffer(key, bool), from_blocks(blocks, count)
-            counts += own
-            unfit_counts += priors * ~fits[:, None] * (own.sum(0) / (fits @ priors))
-        pull = np.zeros((n_warps, layout.channels, *layout.warps.canvas, count))
+            counts += (own := torch.from_numpy(from_blocks(blocks, count)))
+            if not all(key):
+                unfit_counts += score.unfit_draws(own.new_tensor([list(key)]), own.sum(0))
+        pull = np.zeros((n_warps, *window, count))
         if len(sums.pull):
             singly = sums.pull_runs.reshape(count, -1).take(self.support.run_slots, 1)
             pull[self.support.pixels] = from_blocks(sums.pull, count)[self.support.slots] + singly.T
@@ -160,8 +159,8 @@ class CpuKernel:
         log_ratio, null_count, null_variance = torch.from_numpy(sums.scalars)
         return Statistics(
             log_ratio=log_ratio,
-            counts=torch.from_numpy(counts),
-            unfit_counts=torch.from_numpy(unfit_counts),
+            counts=counts,
+            unfit_counts=unfit_counts,
             correlations=torch.from_numpy(from_blocks(sums.correlations, count)[0]),
             pull=by_warp(pull),
             pull_means=by_warp(from_blocks(sums.pull_means, count)),

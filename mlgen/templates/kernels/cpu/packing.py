@@ -1,7 +1,7 @@
 """Patches of one size, made ready for the products: framed, and with their windows' moments."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -91,7 +91,9 @@ def pack(source: Source, geometry: Geometry, variances: bool) -> Pack:
 
 
 @entry
-def pack_into(source: Any, first: int, count: int, geometry: Any, packed: Any) -> None:
+def pack_into(
+    source: Source, first: int | np.intp, count: int, geometry: Geometry, packed: Pack
+) -> None:
     """Put ``count`` patches, from number ``first`` on, at the beginning of the pack."""
     pixels, _, channels, height, width, border = source
     length, frame = channels * height * width, len(geometry.inside) - LANES
@@ -101,7 +103,7 @@ def pack_into(source: Any, first: int, count: int, geometry: Any, packed: Any) -
         packed.faint[patch] = False
         if is_one_window and _pack_whole(pixels, start, geometry, packed, patch):
             continue
-        # As in ``normalize_range``.
+        # As in ``stretch_losslessly``.
         low, high = _extremes(pixels, start, length)
         offset = min(max(0.0, low), high)
         reach = max(high - offset, offset - low)
@@ -118,7 +120,9 @@ def pack_into(source: Any, first: int, count: int, geometry: Any, packed: Any) -
 
 
 @compiled
-def _pack_whole(pixels: Any, start: int, geometry: Any, packed: Any, patch: int) -> bool:
+def _pack_whole(
+    pixels: np.ndarray, start: int, geometry: Geometry, packed: Pack, patch: int
+) -> bool:
     """One pass for a patch that is its only window. False if its range needs rescaling."""
     length = len(geometry.inside) - LANES
     anchor = pixels[start + geometry.anchors[0]] + np.float32(0)  # bytes would wrap around
@@ -143,7 +147,7 @@ def _pack_whole(pixels: Any, start: int, geometry: Any, packed: Any, patch: int)
 
 
 @compiled
-def _extremes(pixels: Any, start: int, length: int) -> tuple[float, float]:
+def _extremes(pixels: np.ndarray, start: int, length: int) -> tuple[float, float]:
     low = high = np.float64(pixels[start])
     if length < LANES:
         for index in range(start, start + length):
@@ -159,7 +163,13 @@ def _extremes(pixels: Any, start: int, length: int) -> tuple[float, float]:
 
 @compiled
 def _rescale(
-    pixels: Any, start: int, length: int, offset: float, scale: float, frames: Any, at: int
+    pixels: np.ndarray,
+    start: int,
+    length: int,
+    offset: float,
+    scale: float,
+    frames: np.ndarray,
+    at: int,
 ) -> None:
     if length < LANES or not 2.0**-100 < scale < 2.0**100:
         for index in range(length):
@@ -171,7 +181,7 @@ def _rescale(
 
 
 @compiled
-def _measure(geometry: Any, packed: Any, patch: int, log_squared_gain: float) -> None:
+def _measure(geometry: Geometry, packed: Pack, patch: int, log_squared_gain: float) -> None:
     frames, inside = packed.frames, geometry.inside
     origin, first = patch * (len(inside) - LANES), patch * len(geometry.starts)
     for warp in range(len(geometry.window_bounds) - 1):

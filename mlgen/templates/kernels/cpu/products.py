@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from mlgen.templates.kernels.cpu.geometry import Support
+from mlgen.templates.kernels.cpu.geometry import Geometry, Support
+from mlgen.templates.kernels.cpu.packing import Pack
 from mlgen.templates.kernels.cpu.vectors import (
     LANES,
     TILE,
@@ -66,22 +67,22 @@ def aligned(vectors: int, dtype: type = np.float64) -> np.ndarray:
 
 
 @compiled
-def is_narrow(filters: Any, block: int) -> bool:
+def is_narrow(filters: Filters, block: int) -> bool:
     """Whether the block's templates fill at most half of the lanes."""
     return filters.n_templates - block * LANES <= LANES // 2
 
 
 @compiled
 def first_product(
-    geometry: Any,
-    packed: Any,
+    geometry: Geometry,
+    packed: Pack,
     first: int,
     count: int,
     warp: int,
-    filters: Any,
+    filters: Filters,
     block: int,
-    starts: Any,
-    out: Any,
+    starts: np.ndarray,
+    out: np.ndarray,
     at: int,
 ) -> None:
     """Write a vector for each of a warp's windows in ``count`` patches, from vector ``at`` on.
@@ -113,7 +114,7 @@ def first_product(
 
 
 @compiled
-def correlation(product: Any, packed: Any, index: int, filters: Any, overlap: int) -> Any:
+def correlation(product: Any, packed: Pack, index: int, filters: Filters, overlap: int) -> Any:
     """Of the window at ``index``, and the factor that turned the inner product into it."""
     factor = load(filters.inverse_norms, overlap) * packed.inverse_norms[np.uintp(index)]
     return (product - load(filters.means, overlap) * packed.sums[np.uintp(index)]) * factor, factor
@@ -121,15 +122,15 @@ def correlation(product: Any, packed: Any, index: int, filters: Any, overlap: in
 
 @compiled
 def second_product(
-    geometry: Any,
-    packed: Any,
+    geometry: Geometry,
+    packed: Pack,
     warp: int,
     block: int,
     narrow: bool,
-    starts: Any,
-    weights: Any,
+    starts: np.ndarray,
+    weights: np.ndarray,
     count: int,
-    pull: Any,
+    pull: np.ndarray,
 ) -> None:
     """Add to ``pull`` the ``count`` windows at ``starts``, each times its vector of weights.
 
@@ -146,7 +147,9 @@ def _for_each_tile(loop: Any) -> Any:
     """Gives each kind of tile a loop of its own. In a shared one, sums spill out of registers."""
 
     @compiled
-    def chosen(span: int, narrow: bool, operands: Any, steps: Any, out: Any, at: int) -> None:
+    def chosen(
+        span: int, narrow: bool, operands: Any, steps: np.ndarray, out: np.ndarray, at: int
+    ) -> None:
         if span == 2 and narrow:
             loop(narrow_pairs, operands, steps, out, at)
         elif span == 2:
@@ -161,7 +164,7 @@ def _for_each_tile(loop: Any) -> Any:
 
 @_for_each_tile
 @compiled
-def _score_windows(tile: Any, operands: Any, steps: Any, out: Any, cell: int) -> None:
+def _score_windows(tile: Any, operands: Any, steps: np.ndarray, out: np.ndarray, cell: int) -> None:
     frames, starts, count, offsets, pixel, length, filters, row = operands
     head = 0
     for done in range(0, count, TILE):
@@ -176,7 +179,7 @@ def _score_windows(tile: Any, operands: Any, steps: Any, out: Any, cell: int) ->
 
 @_for_each_tile
 @compiled
-def _pull_pixels(tile: Any, operands: Any, steps: Any, pull: Any, at: int) -> None:
+def _pull_pixels(tile: Any, operands: Any, steps: np.ndarray, pull: np.ndarray, at: int) -> None:
     frames, positions, count, starts, listed, weights = operands
     for done in range(0, count, TILE):
         sums = tile(frames, positions, done, starts, 0, listed, weights, 0)
@@ -190,14 +193,14 @@ def _pull_pixels(tile: Any, operands: Any, steps: Any, pull: Any, at: int) -> No
 
 @compiled
 def add_window(
-    geometry: Any,
-    packed: Any,
+    geometry: Geometry,
+    packed: Pack,
     patch: int,
     window: int,
     warp: int,
     template: int,
     weight: float,
-    runs: Any,
+    runs: np.ndarray,
 ) -> None:
     """The second product for one window and one template, with pixels in the lanes.
 
@@ -215,14 +218,14 @@ def add_window(
 
 
 @compiled
-def _pixels_of(geometry: Any, warp: int, block: int) -> tuple[int, int, int]:
+def _pixels_of(geometry: Geometry, warp: int, block: int) -> tuple[int, int, int]:
     """Where a warp's offsets begin, how many there are, and where its filters begin."""
     low, high = geometry.pixel_bounds[warp], geometry.pixel_bounds[warp + 1]
     return low, high - low, (block * geometry.pixel_bounds[-1] + low) * LANES
 
 
 @compiled
-def _anchored(geometry: Any, packed: Any, patch: int, window: int, pixel: int) -> Any:
+def _anchored(geometry: Geometry, packed: Pack, patch: int, window: int, pixel: int) -> Any:
     at = geometry.starts[window] + geometry.offsets[pixel]
     anchor = packed.anchors[patch * len(geometry.starts) + window]
     return packed.frames[patch * (len(geometry.inside) - LANES) + at] - anchor * geometry.inside[at]

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlgen.templates.kernels.cpu.packing import pack_into
+from mlgen.templates.kernels.cpu.geometry import Geometry
+from mlgen.templates.kernels.cpu.packing import Pack, Source, pack_into
 from mlgen.templates.kernels.cpu.products import (
+    Filters,
     add_window,
     correlation,
     first_product,
@@ -43,7 +45,7 @@ RUN_COST, WINDOW_COST = 4, 30
 
 
 class Terms(NamedTuple):
-    """``Coefficients``, by ``in_blocks``."""
+    """A ``Score``, by ``in_blocks``."""
 
     offsets: np.ndarray  # rows are warps
     rates: np.ndarray
@@ -83,14 +85,14 @@ class Scratch(NamedTuple):
 
 @entry
 def accumulate(
-    geometry: Any,
-    source: Any,
-    packed: Any,
-    filters: Any,
-    terms: Any,
+    geometry: Geometry,
+    source: Source,
+    packed: Pack,
+    filters: Filters,
+    terms: Terms,
     batch: int,
-    scratch: Any,
-    sums: Any,
+    scratch: Scratch,
+    sums: Sums,
 ) -> None:
     """Add the statistics of some patches to ``sums``, ``batch`` at a time.
 
@@ -112,7 +114,13 @@ def accumulate(
 
 @compiled
 def _score(
-    geometry: Any, packed: Any, first: int, count: int, filters: Any, terms: Any, scratch: Any
+    geometry: Geometry,
+    packed: Pack,
+    first: int,
+    count: int,
+    filters: Filters,
+    terms: Terms,
+    scratch: Scratch,
 ) -> None:
     bounds, blocks, cell = geometry.window_bounds, filters.blocks, 0
     scores, table = scratch.correlations, len(filters.means) // blocks
@@ -142,7 +150,9 @@ def _score(
 
 
 @compiled
-def _exponentiate(geometry: Any, count: int, blocks: int, cutoff: float, scratch: Any) -> None:
+def _exponentiate(
+    geometry: Geometry, count: int, blocks: int, cutoff: float, scratch: Scratch
+) -> None:
     bounds, cell, kept, segment = geometry.window_bounds, 0, 0, 0
     for p in range(count):
         store(scratch.best, p * LANES, largest(load(scratch.best, p * LANES)))
@@ -169,7 +179,13 @@ def _exponentiate(geometry: Any, count: int, blocks: int, cutoff: float, scratch
 
 @compiled
 def _normalize(
-    geometry: Any, packed: Any, first: int, count: int, null: Any, scratch: Any, scalars: Any
+    geometry: Geometry,
+    packed: Pack,
+    first: int,
+    count: int,
+    null: np.ndarray,
+    scratch: Scratch,
+    scalars: np.ndarray,
 ) -> None:
     windows = len(geometry.starts)
     for p in range(count):
@@ -189,7 +205,9 @@ def _normalize(
 
 
 @compiled
-def _null_term(log_variances: Any, start: int, count: int, null: Any) -> tuple[float, float]:
+def _null_term(
+    log_variances: np.ndarray, start: int, count: int, null: np.ndarray
+) -> tuple[float, float]:
     """The variance component's log joint ratio, and its expected variance, for one patch."""
     best = single(NEVER)
     for done in range(0, count, LANES):
@@ -206,7 +224,7 @@ def _null_term(log_variances: Any, start: int, count: int, null: Any) -> tuple[f
 
 
 @compiled
-def _null_terms(log_variances: Any, at: int, count: int, null: Any) -> Any:
+def _null_terms(log_variances: np.ndarray, at: int, count: int, null: np.ndarray) -> Any:
     rate, log_mean, log_precision, offset = null[2], null[3], null[4], null[5]
     log_floor, floor_term, floor_variance = null[6], null[7], null[8]
     logs = load(log_variances, at)
@@ -218,14 +236,14 @@ def _null_terms(log_variances: Any, at: int, count: int, null: Any) -> Any:
 
 @compiled
 def _add_up(
-    geometry: Any,
-    packed: Any,
+    geometry: Geometry,
+    packed: Pack,
     first: int,
     count: int,
-    filters: Any,
-    terms: Any,
-    scratch: Any,
-    sums: Any,
+    filters: Filters,
+    terms: Terms,
+    scratch: Scratch,
+    sums: Sums,
 ) -> None:
     bounds, blocks, cell, kept, segment = geometry.window_bounds, filters.blocks, 0, 0, 0
     table, frame = len(filters.means) // blocks, len(geometry.inside) - LANES
@@ -285,18 +303,18 @@ def _add_up(
 
 
 @compiled
-def _list(scratch: Any, at: int, start: int, weight: Any) -> None:
+def _list(scratch: Scratch, at: int, start: int, weight: Any) -> None:
     scratch.starts[np.uintp(at)] = start
     store(scratch.weights, at * LANES, weight)
 
 
 @compiled
-def _add_by_overlap(sums: Any, overlap: int, means: Any, alignment: Any, mass: Any) -> None:
+def _add_by_overlap(sums: Sums, overlap: int, means: Any, alignment: Any, mass: Any) -> None:
     _add(sums.pull_means, overlap, means)
     _add(sums.alignment, overlap, alignment)
     _add(sums.mass, overlap, mass)
 
 
 @compiled
-def _add(array: Any, at: int, vector: Any) -> None:
+def _add(array: np.ndarray, at: int, vector: Any) -> None:
     store(array, at, load(array, at) + vector)

@@ -15,7 +15,7 @@ from mlgen.core.memory import kept_within
 from mlgen.templates.kernels.cpu.geometry import Geometry, geometry_of, support_of
 from mlgen.templates.kernels.cpu.packing import Pack, Source, pack, packed_bytes, source_of
 from mlgen.templates.kernels.cpu.vectors import LANES
-from mlgen.templates.scoring.chunks import Layout, Piece
+from mlgen.templates.scoring.chunks import Chunks, Piece
 
 BATCH_BYTES = 2**18  # of pixels and scores, so that they stay in the second-level cache
 BATCH_WINDOWS = 192  # of one warp: enough that the products outweigh what is done once for each
@@ -36,17 +36,19 @@ class Task:
 
 
 class Tasks:
-    """Of one layout and its parts."""
+    """Of one set of patches and its parts."""
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout, self.support = layout, support_of(layout)
-        self.threads, self.budget = torch.get_num_threads(), layout.memory.half(layout.device)
-        self.geometry = kept_within(self.budget // 4, partial(geometry_of, layout, self.support))
+    def __init__(self, chunks: Chunks) -> None:
+        self.chunks, self.support = chunks, support_of(chunks.places)
+        self.threads, self.budget = torch.get_num_threads(), chunks.memory.half(chunks.device)
+        self.geometry = kept_within(
+            self.budget // 4, partial(geometry_of, chunks.places, self.support)
+        )
         self._kept: dict[bool, list[Task]] = {}
 
-    def of(self, part: Layout, variances: bool) -> list[Task]:
+    def of(self, part: Chunks, variances: bool) -> list[Task]:
         """Packs that are kept have the windows' ``variances`` if those are wanted."""
-        if part is not self.layout:
+        if part is not self.chunks:
             return list(self._plan(part))
         if variances not in self._kept:
             tasks = list(self._plan(part))
@@ -56,7 +58,7 @@ class Tasks:
         return self._kept[variances]
 
     def source(self, task: Task) -> Source:
-        return source_of(task.piece.read(), self.layout.rows.overhang)
+        return source_of(task.piece.read(), self.chunks.places.rows.overhang)
 
     def packed(self, task: Task, variances: bool) -> Pack:
         geometry = self.geometry(task.piece.group.size)
@@ -90,7 +92,7 @@ class Tasks:
             finally:
                 stop.set()  # after an interrupt or an error
 
-    def _plan(self, part: Layout) -> Iterator[Task]:
+    def _plan(self, part: Chunks) -> Iterator[Task]:
         blocks = -(-part.n_templates // LANES)
         room = min(TASK_BYTES, self.budget // (3 * self.threads))
         for group in part.patches.groups:

@@ -9,7 +9,7 @@ import math
 import operator
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numba
 from llvmlite import binding, ir
@@ -27,6 +27,7 @@ TILE = 6
 # the time that it reads one pixel into a vector; with less, a single vector is that much work.
 SPAN = 2 if "+avx512f" in _FEATURES else 1
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 _DIGEST = hashlib.sha256(_SOURCES + bytes(bool(numba.config.BOUNDSCHECK))).hexdigest()[:12]
 # Without reference counts, passing an array costs nothing; in return, none can be made.
@@ -38,14 +39,14 @@ def compiled(function: Callable[..., Any]) -> Any:
     return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
 
 
-def entry(function: Callable[..., Any]) -> Any:
+def entry(function: Function) -> Function:
     """A compiled function that Python calls. Its machine code is kept on disk."""
     # Numba notices a change only in the function's own file, but files its code by this name.
     function.__qualname__ += f"_{_DIGEST}"
     try:
-        return numba.njit(cache=True, **_OPTIONS)(function)
+        return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
     except RuntimeError:  # there is no folder that can be written to
-        return numba.njit(**_OPTIONS)(function)
+        return cast(Function, numba.njit(**_OPTIONS)(function))
 
 
 class Vector(types.Type):

@@ -13,8 +13,11 @@ import torch
 from torch import Tensor
 
 from mlgen.core.devices import upload
-from mlgen.core.images.patches import Size, normalize_range
-from mlgen.templates.scoring.chunks import Layout, Piece
+from mlgen.core.images.patches import Size
+from mlgen.core.images.ranges import stretch_losslessly
+from mlgen.templates.poses.places import Places
+from mlgen.templates.scoring.chunks import Chunks, Piece
+from mlgen.templates.scoring.score import window_log_priors
 
 ROWS = 64  # in a tile
 PROGRAMS = 1024  # for a chunk, if it has that many tiles: several for each multiprocessor
@@ -34,17 +37,16 @@ class Segments(NamedTuple):
     fits: np.ndarray  # (V,)
 
 
-def segments_of(layout: Layout, counts: np.ndarray, size: Size) -> Segments:
-    """``counts`` is the layout's ``overlap_counts`` on the CPU, as (V, J)."""
-    warp, down, across, overlap = layout.windows(size)
-    overlap = warp * counts.shape[1] + overlap
-    y, x = layout.rows.nearest(down, size[0]), layout.columns.nearest(across, size[1])
-    places = np.stack([layout.rows.first + down, layout.columns.first + across, y * size[1] + x], 1)
-    order, by_warp = np.argsort(overlap, kind="stable"), layout.places_by_warp(size)
-    overlap, first, length = np.unique(overlap[order], return_index=True, return_counts=True)
-    warp, count = overlap // counts.shape[1], counts.ravel()[overlap]
-    log_prior = -0.5 * np.log(count) - np.log(by_warp[warp])
-    return Segments(warp, overlap, first, length, count, log_prior, places[order], by_warp > 0)
+def segments_of(places: Places, size: Size) -> Segments:
+    own = places.windows(size)
+    corners = np.stack([own.top, own.left, own.anchor_y * size[1] + own.anchor_x], 1)
+    order = np.argsort(own.overlap, kind="stable")
+    overlap, first, length = np.unique(own.overlap[order], return_index=True, return_counts=True)
+    warp, count, of_warp = (v[order[first]] for v in (own.warp, own.counts, own.places))
+    log_prior = window_log_priors(count, of_warp).numpy()
+    return Segments(
+        warp, overlap, first, length, count, log_prior, corners[order], places.fits(size)
+    )
 
 
 @dataclass(frozen=True)
@@ -59,13 +61,13 @@ class Work:
 
 
 def work_for(
-    pieces: list[Piece], layout: Layout, segments: Callable[[Size], Segments], pull_numbers: int
+    pieces: list[Piece], chunks: Chunks, segments: Callable[[Size], Segments], pull_numbers: int
 ) -> Work:
     own = [segments(piece.group.size) for piece in pieces]
     fits, patterns = np.unique([each.fits for each in own], axis=0, return_inverse=True)
     n_poses = max(len(each.places) for each in own)
     rows = sum(len(piece) * len(each.places) for piece, each in zip(pieces, own, strict=True))
-    programs = max(1, min(PROGRAMS, _room(layout) // 2 // pull_numbers))
+    programs = max(1, min(PROGRAMS, _room(chunks) // 2 // pull_numbers))
     share = ROWS * -(-rows // (ROWS * programs))  # of one program
     tables, constants, pixel, patch, place = [], [], 0, 0, 0
     for piece, each, pattern in zip(pieces, own, patterns.ravel(), strict=True):
@@ -80,14 +82,17 @@ def work_for(
         )
         tables.append(np.stack(columns, 1))
         constants.append(np.stack([each.pixels[i], each.log_prior[i]], 1))
-        pixel += len(piece) * layout.channels * height * width
+        pixel += len(piece) * chunks.places.channels * height * width
         patch, place = patch + len(piece), place + len(each.places)
 
     def joined(arrays: list[np.ndarray], dtype: torch.dtype) -> Tensor:
-        return upload(torch.as_tensor(np.concatenate(arrays), dtype=dtype), layout.device)
+        return upload(torch.as_tensor(np.concatenate(arrays), dtype=dtype), chunks.device)
 
     pixels, gains = zip(
-        *(normalize_range(upload(p.read().detach(), layout.device), torch.float32) for p in pieces),
+        *(
+            stretch_losslessly(upload(p.read().detach(), chunks.device), torch.float32)
+            for p in pieces
+        ),
         strict=True,
     )
     return Work(
@@ -102,17 +107,18 @@ def work_for(
 
 
 def plan(
-    layout: Layout, segments: Callable[[Size], Segments], blocks: int, pull_numbers: int
+    chunks: Chunks, segments: Callable[[Size], Segments], blocks: int, pull_numbers: int
 ) -> Iterator[list[Piece]]:
     """Chunks that fit the budget, when each program takes ``pull_numbers`` for its own sums."""
-    room = _room(layout)
+    room = _room(chunks)
 
     def capacity(size: Size) -> int:
         return room // (
-            2 * layout.channels * size[0] * size[1] + (blocks + 2) * len(segments(size).places)
+            2 * chunks.places.channels * size[0] * size[1]
+            + (blocks + 2) * len(segments(size).places)
         )
 
-    for pieces in layout.plan(capacity):
+    for pieces in chunks.plan(capacity):
         run: list[Piece] = []
         programs = 0
         for piece in pieces:
@@ -125,6 +131,6 @@ def plan(
         yield run
 
 
-def _room(layout: Layout) -> int:
+def _room(chunks: Chunks) -> int:
     """How many numbers the patches may take, and the sums too: 4 bytes each, and 8 for a copy."""
-    return min(layout.memory.half(layout.device) // 24, MAX_NUMBERS)
+    return min(chunks.memory.half(chunks.device) // 24, MAX_NUMBERS)

@@ -1,0 +1,2 @@
+# Whitened oriented gradients, in cells of 3 pixels.
+name: gradients

@@ -1,0 +1,2 @@
+# The pixels as they are.
+name: pixels

@@ -1,0 +1,73 @@
+"""Errors as one line, in the command line's own terms."""
+
+import re
+
+from hydra.errors import HydraException
+from omegaconf.errors import OmegaConfBaseException
+from torch import OutOfMemoryError
+
+from mlgen.cli.schema import SCHEMAS, owner_of
+from mlgen.cli.settings import default_settings
+from mlgen.core.errors import InputError, first_line
+from mlgen.core.ranks import PeerLostError
+
+LESS_MEMORY = dict.fromkeys(("train", "score"), "lower memory.cuda") | {"detect": "lower scan.tile"}
+# How the library writes `name`, `name=value` and `function(name=value)`.
+ARGUMENT = re.compile(r"`(?:(\w+)\()?(\w+)(=[^`]*?)?(?(1)\))`")
+RENAMED = {
+    "patches": "data.path",
+    "photographs": "background.path",
+    "validation": "data.validation",
+    "channels": "data.colour",
+    "model": "primitives.checkpoint",
+    "front_end": "front_end",
+    "background": "background",
+}
+
+
+def translated(text: str, command: str) -> str:
+    """Put each setting in place of the Python argument that it stands for."""
+    keys = [*default_settings(SCHEMAS[command]), *default_settings(SCHEMAS["train"])]
+
+    def setting(match: re.Match[str]) -> str:
+        function, name, value = match.groups("")
+        if function == "load":
+            return "front_end._target_="
+        own = (
+            k
+            for k in keys
+            if k.split(".")[-1] == name and k.startswith("data.") == (function == "read_patches")
+        )
+        value = value.replace("'", "").replace(", ", ",").replace("True", "true")
+        return key + value if (key := RENAMED.get(name) or next(own, None)) else match[0]
+
+    return ARGUMENT.sub(setting, text)
+
+
+def message(error: BaseException, command: str) -> str:
+    if isinstance(error, InputError | PeerLostError):
+        text = translated(str(error), command)
+    elif isinstance(error, OSError) and not isinstance(error, HydraException):
+        text = f"{error}; check the path, its permissions and the free space"
+    elif isinstance(error, OutOfMemoryError):
+        remedy = LESS_MEMORY.get(command, "use fewer or smaller images")
+        text = f"the GPU ran out of memory; {remedy}, or use device=cpu"
+    else:
+        text = _config_message(error, command)
+    return "mlgen: " + re.sub(r"\s*[\r\n]\s*", " ", text)
+
+
+def _config_message(error: BaseException, command: str) -> str:
+    text = first_line(error)
+    if options := getattr(error, "options", None):
+        if "'experiment/" in text:
+            options = [name for name in options if owner_of(name) == command]
+        return f"{text.split(': ', 1)[-1]}; choose from {', '.join(options)}"
+    cause = error.__cause__
+    if isinstance(cause, OmegaConfBaseException) and not text.startswith("Could not override"):
+        text += f": {first_line(cause)}"
+    elif key := getattr(error, "full_key", None):
+        text = f"{key}: {text}"
+    elif override := getattr(error, "override", None):
+        text = f"cannot parse {override!r} as key=value"
+    return f"{text}; see mlgen {command} --help for the settings"

@@ -1,0 +1,6 @@
+"""The front ends and the steps before them, under their public names."""
+
+from mlgen.templates.front_ends.gradients import Gradients
+from mlgen.templates.front_ends.resizing import Downsample, Resize
+
+__all__ = ["Downsample", "Gradients", "Resize"]

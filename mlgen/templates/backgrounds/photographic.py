@@ -1,0 +1,102 @@
+"""Backgrounds that are windows of photographs."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from mlgen.core.errors import InputError
+from mlgen.core.guest import as_guest
+from mlgen.core.images.patches import Shape
+from mlgen.templates.backgrounds.interface import Background, BackgroundSample
+from mlgen.templates.backgrounds.photographs import (
+    Photographs,
+    PhotoWindows,
+    as_photographs,
+    photographs_for,
+    rotated_windows,
+)
+from mlgen.templates.sphere import standardize
+
+
+@dataclass(frozen=True)
+class _Photographic(Background):
+    photographs: Photographs | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.photographs is not None:
+            object.__setattr__(self, "photographs", as_photographs(self.photographs))
+
+    @property
+    def source(self) -> Photographs | None:
+        return self.photographs
+
+    def _windows(self, shape: Shape, generator: torch.Generator) -> PhotoWindows:
+        return rotated_windows(photographs_for(self.photographs, shape[0]), shape, generator)
+
+    @staticmethod
+    def _draw(
+        found: PhotoWindows, among: Tensor, count: int, generator: torch.Generator
+    ) -> BackgroundSample:
+        candidates = among.flatten().nonzero()[:, 0]
+        chosen = candidates[torch.randperm(len(candidates), generator=generator)[:count]]
+        windows = found.take(chosen)
+        variances = windows.flatten(1).var(1, correction=0)
+        return BackgroundSample(standardize(windows), variances=variances)
+
+
+@dataclass(frozen=True)
+class Clutter(_Photographic):
+    """All patches of randomly rotated photographs, but for flat ones.
+
+    Args:
+        photographs: whole images in any form; left out, scikit-image's bundled ones.
+    """
+
+    name = "clutter"
+
+    @as_guest
+    def sample(self, count: int, shape: Shape, generator: torch.Generator) -> BackgroundSample:
+        found = self._windows(shape, generator)
+        return self._draw(found, found.roughness.isfinite(), count, generator)
+
+
+@dataclass(frozen=True)
+class Natural(_Photographic):
+    """Smooth patches of randomly rotated photographs.
+
+    Args:
+        photographs: whole images in any form; left out, scikit-image's bundled ones.
+        fraction: the share of windows, smoothest first, that count as smooth.
+        eta: the paper's fixed bound on roughness (equation 3.5), instead of ``fraction``.
+    """
+
+    name = "natural"
+    fraction: float = 0.02
+    eta: float | None = None
+
+    MIN_WINDOWS: ClassVar[int] = 100
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 < self.fraction <= 1:
+            raise InputError(f"`fraction={self.fraction}`: give a share, 0 < share <= 1")
+
+    @as_guest
+    def sample(self, count: int, shape: Shape, generator: torch.Generator) -> BackgroundSample:
+        found = self._windows(shape, generator)
+        usable = found.roughness[found.roughness.isfinite()]
+        if self.eta is None:
+            rank = max(self.MIN_WINDOWS, math.ceil(self.fraction * len(usable)))
+            eta = float(usable.kthvalue(min(rank, len(usable))).values)
+        else:
+            eta = self.eta
+            if (passed := int((usable <= eta).sum())) < self.MIN_WINDOWS:
+                raise InputError(
+                    f"`eta={eta}` passes only {passed} windows of the photographs; "
+                    "raise it, or leave it out to take the smoothest `fraction`"
+                )
+        smooth = found.roughness.isfinite() & (found.roughness <= eta)
+        return replace(self._draw(found, smooth, count, generator), eta=eta)
