@@ -35,9 +35,7 @@ class TemplateDetections(Primitives):
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, TemplateMixture):
-            raise InputError(
-                "`TemplateDetections(model)` must be a mixture, not principal templates"
-            )
+            raise InputError("`TemplateDetections(model)` must be a mixture, and not a PCA model")
         if not 0 < self.threshold < 1:
             raise InputError(f"`threshold={self.threshold}`: give a correlation in (0, 1)")
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from mlgen.core.errors import InputError
 from mlgen.templates.models.upgrades import upgrade_tensors, upgraded_config
 from mlgen.templates.poses.table import distinct_turns
@@ -38,9 +40,8 @@ def to_version_3(checkpoint: dict[str, Any]) -> None:
         return
     state = checkpoint["state_dict"]
     if "whitening" in old:
-        means = state["weights"].new_zeros(
-            len(state["weights"]), 1, *(3 * n for n in state["templates"].shape[2:])
-        )
+        count, _, rows, columns = state["templates"].shape
+        means = torch.zeros(count, 1, 3 * rows, 3 * columns)
         state |= {"gradient_mean": old["mean"], "whitening": old["whitening"], "means": means}
     checkpoint["config"] = upgraded_config(checkpoint["config"])
     upgrade_tensors(state)

@@ -68,9 +68,8 @@ def _restore(checkpoint: dict[str, Any], front_end: nn.Module | None) -> Model:
     with torch.random.fork_rng(devices=[]):
         if issubclass(kind, CompositionLibrary):
             settings = dict(checkpoint["primitives"])
-            settings |= (
-                {"model": _restore(settings["model"], front_end)} if "model" in settings else {}
-            )
+            if "model" in settings:
+                settings["model"] = _restore(settings["model"], front_end)
             model = kind.from_config(config, PRIMITIVES[settings.pop("name")](**settings))
         else:
             model, background = kind.from_config(config, front_end), dict(checkpoint["background"])
@@ -96,9 +95,7 @@ def describe(model: Model) -> dict[str, Any]:
     extra: dict[str, Any] = {}
     if isinstance(model, TemplateModel):
         if type(model.background) not in BACKGROUNDS.values():
-            raise InputError(
-                "model.background must be IID, GRF or Recorded to be saved; fit sets it"
-            )
+            raise InputError("only an IID, GRF or Recorded model.background can be saved")
         extra["background"] = {"name": model.background.name, **vars(model.background)}
         if isinstance(model, TemplateMixture) and _own(model.get_config()):
             extra["probe"] = model.extractor.probe()[:PROBED_CHANNELS].float()

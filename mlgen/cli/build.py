@@ -59,59 +59,46 @@ def load_checkpoint(
 
 
 def build_model(config: TrainConfig, patches: Patches, count: int) -> TemplateModel:
-    builders = {"correlation": _build_mixture, "detector": _build_detector, "pca": _build_principal}
-    if config.model.name not in builders:
+    if (build := BUILDERS.get(config.model.name)) is None:
         raise InputError(f"model.name={config.model.name}: choose a model with model=")
-    channels = patches.groups[0].channels
-    front_end = build_front_end(config.front_end, channels, config.seed)
-    model = builders[config.model.name](config, patches, count, channels, front_end)
+    shared = {"channels": patches.groups[0].channels, "one_sided": config.model.one_sided}
+    front_end = build_front_end(config.front_end, shared["channels"], config.seed)
+    model = build(config, patches, n_templates=count, front_end=front_end, **shared)
     # For ``score`` to resize in the same way. An experiment's patches were cut to size instead.
-    resized = config.study.name is None or config.data.path is not None
-    model.metadata["data_size"] = (
-        config.data.size if resized and not config.model.resolution else None
-    )
+    resized = (config.study.name is None or config.data.path) and not config.model.resolution
+    model.metadata["data_size"] = config.data.size if resized else None
     return model
 
 
-def _build_mixture(
-    config: TrainConfig, patches: Patches, count: int, channels: int, front_end: Any
-) -> TemplateModel:
+def _mixture(config: TrainConfig, patches: Patches, **shared: Any) -> TemplateModel:
     model, poses = config.model, Poses(**vars(config.poses))
     resize = None if model.resolution is None else Downsample(model.resolution)
-    cells = Extractor.probed(front_end, resize, channels).cells(patches.smallest)
-    size = default_template_size(cells, poses) if model.size is None else model.size
-    return TemplateMixture(
-        count, size, poses, channels, front_end, model.variance, model.one_sided, resize
+    cells = Extractor.probed(shared["front_end"], resize, shared["channels"]).cells(
+        patches.smallest
     )
+    size = default_template_size(cells, poses) if model.size is None else model.size
+    return TemplateMixture(size=size, poses=poses, variance=model.variance, resize=resize, **shared)
 
 
-def _build_detector(
-    config: TrainConfig, patches: Patches, count: int, channels: int, front_end: Any
-) -> TemplateModel:
+def _detector(config: TrainConfig, patches: Patches, **shared: Any) -> TemplateModel:
     model, poses = config.model, Poses(**vars(config.poses) | {"shifts": False})
-    if (
-        poses != Poses()
-        or model.resolution
-        or model.variance
-        or (front_end is None and config.front_end["name"])
-    ):
+    on_pixels = shared["front_end"] is None and config.front_end["name"]
+    if poses != Poses() or model.resolution or model.variance or on_pixels:
         raise InputError(
             "model=detector has its own shifts, and no model.resolution, model.variance or "
             "front_end=pixels; leave them and poses out. mlgen detect searches over poses"
         )
-    size = model.size or patches.sizes().median(0).values.tolist()
-    return Detector(count, size, model.one_sided, channels, front_end)
+    return Detector(size=model.size or patches.sizes().median(0).values.tolist(), **shared)
 
 
-def _build_principal(
-    config: TrainConfig, patches: Patches, count: int, channels: int, front_end: Any
-) -> TemplateModel:
-    model, poses = config.model, Poses(**vars(config.poses))
+def _principal(config: TrainConfig, patches: Patches, **shared: Any) -> TemplateModel:
+    model, poses, front_end = config.model, Poses(**vars(config.poses)), shared.pop("front_end")
     if poses != Poses() or model.resolution or model.variance or front_end is not None:
-        raise InputError(
-            "model=pca has no poses, front_end, model.resolution or model.variance; leave them out"
-        )
-    return PrincipalTemplates(count, model.size or patches.smallest, channels, model.one_sided)
+        raise InputError("model=pca takes no poses, front_end, model.resolution or model.variance")
+    return PrincipalTemplates(size=model.size or patches.smallest, **shared)
+
+
+BUILDERS = {"correlation": _mixture, "detector": _detector, "pca": _principal}
 
 
 def build_options(

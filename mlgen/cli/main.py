@@ -40,7 +40,10 @@ def main() -> None:
     if command in ("-h", "--help"):
         listed = "\n".join(f"  {name:<9}{summary}" for name, summary in COMMANDS.items())
         print(
-            f"usage: mlgen COMMAND [key=value ...]\n\n{listed}\n\nmlgen COMMAND --help says more."
+            "usage: mlgen COMMAND [key=value ...]",
+            listed,
+            "mlgen COMMAND --help says more.",
+            sep="\n\n",
         )
     elif command == "--version":
         print(f"mlgen {version('mlgen')}")

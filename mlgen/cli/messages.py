@@ -33,11 +33,8 @@ def translated(text: str, command: str) -> str:
         function, name, value = match.groups("")
         if function == "load":
             return "front_end._target_="
-        own = (
-            k
-            for k in keys
-            if k.split(".")[-1] == name and k.startswith("data.") == (function == "read_patches")
-        )
+        named = (key for key in keys if key.split(".")[-1] == name)
+        own = (key for key in named if key.startswith("data.") == (function == "read_patches"))
         value = value.replace("'", "").replace(", ", ",").replace("True", "true")
         return key + value if (key := RENAMED.get(name) or next(own, None)) else match[0]
 

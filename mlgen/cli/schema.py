@@ -18,7 +18,7 @@ from mlgen.templates.scanning.scan import Scan
 
 TARGET = "_target_"
 PLUG_INS = ("front_end", "background")
-SAVE_SECONDS = 10.0
+SAVE_SECONDS = ("save_seconds", float, 10.0)
 NOT_IN_FIT = ("seed", "device", "start", "memory", "distributed", "validation")
 # The settings that name files. They are taken as typed, and saved as absolute paths.
 PATH_KEYS = (
@@ -39,7 +39,7 @@ def section(kind: Any) -> Any:
     return field(default_factory=kind)
 
 
-def settings_of(kind: Any, *left_out: str, **extra: float) -> Any:
+def settings_of(kind: Any, *left_out: str, extra: Sequence[Any] = ()) -> Any:
     """A section with the fields and defaults of one of the library's own dataclasses."""
     lists: dict[Any, Any] = {
         Sequence[float]: list[float],
@@ -50,9 +50,7 @@ def settings_of(kind: Any, *left_out: str, **extra: float) -> Any:
         for f in fields(kind)
         if f.name not in left_out
     ]
-    return section(
-        make_dataclass(kind.__name__, [*own, *((k, float, v) for k, v in extra.items())])
-    )
+    return section(make_dataclass(kind.__name__, [*own, *extra]))
 
 
 @dataclass
@@ -118,7 +116,7 @@ class TrainConfig(CommandConfig):
     model: ModelConfig = section(ModelConfig)
     poses: Any = settings_of(Poses)
     background: dict[str, Any] = section(lambda: vars(BackgroundConfig()) | {TARGET: None})
-    fit: Any = settings_of(FitOptions, *NOT_IN_FIT, save_seconds=SAVE_SECONDS)
+    fit: Any = settings_of(FitOptions, *NOT_IN_FIT, extra=[SAVE_SECONDS])
     memory: Any = settings_of(Memory)
     study: StudyConfig = section(StudyConfig)
     seed: int = 0
@@ -183,7 +181,7 @@ class PrimitivesConfig:
 class ComposeConfig(CommandConfig):
     data: ComposeDataConfig = section(ComposeDataConfig)
     primitives: PrimitivesConfig = section(PrimitivesConfig)
-    learn: Any = settings_of(LearnOptions, "seed", "device", save_seconds=SAVE_SECONDS)
+    learn: Any = settings_of(LearnOptions, "seed", "device", extra=[SAVE_SECONDS])
     study: ComposeStudyConfig = section(ComposeStudyConfig)
     seed: int = 0
     resume: str | None = None
@@ -199,9 +197,7 @@ class ParseConfig(CommandConfig):
     resume: str | None = None
 
 
-SCHEMAS = {
-    kind.__name__.removesuffix("Config").lower(): kind for kind in CommandConfig.__subclasses__()
-}
+SCHEMAS = {k.__name__.removesuffix("Config").lower(): k for k in CommandConfig.__subclasses__()}
 
 
 def owner_of(experiment: str) -> str:

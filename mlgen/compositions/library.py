@@ -19,7 +19,7 @@ from mlgen.compositions.primitives.elements import Elements
 from mlgen.compositions.primitives.sources import Primitives
 from mlgen.core.configured import ConfiguredModule
 from mlgen.core.devices import refuse_mps
-from mlgen.core.errors import InputError
+from mlgen.core.errors import check_range
 from mlgen.core.guest import as_guest
 from mlgen.core.images.patches import Patches
 from mlgen.core.images.pictures import encoded
@@ -89,8 +89,7 @@ class CompositionLibrary(ConfiguredModule):
         Args:
             clutter: whether every node also draws from its Poisson branch.
         """
-        if not 1 <= n <= MAX_SAMPLES:
-            raise InputError(f"`n={n}`: give 1 to {MAX_SAMPLES:,} samples")
+        check_range("n", n, 1, MAX_SAMPLES)
         draws = Draws(self.layers[0].priors.device, seed, "sample")
         return sample_points(self.layers, n, clutter, draws)
 
@@ -129,8 +128,7 @@ class CompositionLibrary(ConfiguredModule):
         self, data: Patches, groupings: int, seed: int
     ) -> Iterator[tuple[list[int], list[Elements], Tensor, Tensor]]:
         """For one batch after another: the images' indices, instances, features and origins."""
-        if not 1 <= groupings <= MAX_GROUPINGS:
-            raise InputError(f"`groupings={groupings}`: give 1 to {MAX_GROUPINGS}")
+        check_range("groupings", groupings, 1, MAX_GROUPINGS)
         like = self.layers[0].priors
         refuse_mps(like.device)
         for batch in self.primitives.batches(data, groupings, seed, like.device):

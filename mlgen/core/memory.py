@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 import torch
 
 from mlgen.core.devices import free_megabytes
-from mlgen.core.errors import InputError
+from mlgen.core.errors import check_range
 
 MOST_CUDA_MEGABYTES = 8192
 
@@ -37,8 +37,7 @@ class Memory:
 
     def __post_init__(self) -> None:
         for kind, megabytes in vars(self).items():
-            if not (kind == "cuda" and megabytes is None) and not 1 <= megabytes < math.inf:
-                raise InputError(f"`Memory({kind}={megabytes})`: give megabytes, 1 or more")
+            check_range(kind, megabytes, 1)
 
     def half(self, device: torch.device) -> int:
         """In bytes."""
@@ -50,11 +49,6 @@ def _fitting(device: torch.device) -> float:
         return MOST_CUDA_MEGABYTES
     free = free_megabytes(torch.cuda.current_device() if device.index is None else device.index)
     return min(MOST_CUDA_MEGABYTES, 2 ** math.floor(math.log2(max(1, free / 2))))
-
-
-def check_chunk_size(chunk_size: int | None) -> None:
-    if chunk_size is not None and chunk_size < 1:
-        raise InputError(f"`chunk_size={chunk_size}`: give 1 or more, or leave it out")
 
 
 def kept_within(budget: int, make: Callable[[Key], Arrays]) -> Callable[[Key], Arrays]:

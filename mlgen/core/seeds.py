@@ -5,15 +5,14 @@ from enum import IntEnum
 import numpy as np
 import torch
 
-from mlgen.core.errors import InputError
+from mlgen.core.errors import check_range
 
 # A fit draws its background from stream 0, and restart n from stream 1 + n.
 Stream = IntEnum("Stream", "WINDOWS CALIBRATION FOLDS VALIDATION PROBE", start=2**31)
 
 
 def _entropy(seed: int, stream: tuple[int, ...]) -> np.random.SeedSequence:
-    if seed < 0:
-        raise InputError(f"`seed={seed}`: give 0 or more")
+    check_range("seed", seed, 0)
     return np.random.SeedSequence([seed, *map(int, stream)])
 
 

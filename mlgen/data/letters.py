@@ -45,8 +45,7 @@ def render_letters(
         corner = (large - left - right) / 2, (large - top - bottom) / 2
         ImageDraw.Draw(image).text(corner, letter, 0, face)
         shift = (JITTER[0] * large * x, JITTER[0] * large * y)
-        image = image.rotate(
-            JITTER[1] * turn, Image.Resampling.BILINEAR, translate=shift, fillcolor=255
-        )
+        bilinear = Image.Resampling.BILINEAR
+        image = image.rotate(JITTER[1] * turn, bilinear, translate=shift, fillcolor=255)
         images.append(np.asarray(image.reduce(OVERSAMPLING)))
     return torch.from_numpy(np.stack(images))

@@ -1,6 +1,7 @@
 """Patches that were read from disk, with their names."""
 
 import hashlib
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from mlgen.core.errors import InputError
+from mlgen.core.errors import InputError, check_size
 from mlgen.core.images.patches import Patches, Size
 from mlgen.core.images.storage import batches
 
@@ -57,11 +58,9 @@ class Numbers(Sequence[str]):
 def checked_size(size: Sequence[int] | None) -> Size | None:
     if size is None:
         return None
-    if len(size) != 2 or min(size) < 2:
-        raise InputError(f"`read_patches(size={list(size)})`: give [height,width], each 2 or more")
-    if size[0] * size[1] > MAX_PATCH_PIXELS:
+    if math.prod(checked := check_size("read_patches(size={})", size)) > MAX_PATCH_PIXELS:
         raise InputError(f"`read_patches(size)` is over {MAX_PATCH_PIXELS:,} pixels; lower it")
-    return size[0], size[1]
+    return checked
 
 
 def fingerprint(patches: Patches) -> str:

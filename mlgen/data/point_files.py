@@ -43,9 +43,7 @@ def _read_tables(source: Path) -> dict[str, np.ndarray]:
         raise InputError(f"{source} is damaged, or no .npz of points; {advice}") from error
     for name, table in tables.items():
         if table.dtype.kind not in "uif" or (table.size and table.shape[1:] != (3,)):
-            raise InputError(
-                f"{name} in {source} is {table.dtype} of shape {table.shape}; {advice}"
-            )
+            raise InputError(f"{name} in {source} is {table.dtype} {table.shape}; {advice}")
     if not tables:
         raise InputError(f"{source} holds no arrays; {advice}")
     return tables

@@ -137,9 +137,8 @@ def _shown(samples: np.ndarray, page: tifffile.TiffPage, colour: bool) -> np.nda
     """(C, H, W) from (samples, H, W). Only a band that the file calls alpha is one."""
     extras = dict(enumerate(page.extrasamples, len(samples) - len(page.extrasamples)))
     alphas = [band for band, kind in extras.items() if kind != EXTRASAMPLE.UNSPECIFIED]
-    alpha, bands = (
-        (samples[alphas[0]], np.delete(samples, alphas, 0)) if alphas else (None, samples)
-    )
+    alpha = samples[alphas[0]] if alphas else None
+    bands = np.delete(samples, alphas, 0) if alphas else samples
     premultiplied = bool(alphas) and extras[alphas[0]] == EXTRASAMPLE.ASSOCALPHA
     shown = on_white(_colours(bands, page, colour), colour, alpha, premultiplied)
     if (text := page.tags.valueof("GDAL_NODATA")) is not None:

@@ -67,9 +67,7 @@ class NaturalPatches(Study):
         null = dict(zip(FIELDS, [0.0] if model.null is None else model.null.tolist(), strict=False))
         weights, order = (model.weights * (1 - null["weight"])).sort(descending=True)
         captions = [f"weight {weight:.3f}" for weight in weights.tolist()]
-        title = (
-            f"Templates; the variance component has the other {null['weight']:.2f} of the weight"
-        )
+        title = f"Templates; the variance component has {null['weight']:.2f} of the weight"
         return Findings(
             f"The null weight is {null['weight']:.2f}; the paper's is {PAPER_NULL_WEIGHT}.",
             {f"null_{key}": value for key, value in null.items()}
@@ -97,8 +95,5 @@ class Principal(Study):
     def examine(self, fitted: Fitted) -> Findings:
         samples = fitted.model.sample(N_SAMPLES, fitted.options.seed)
         title = f"Samples under the {fitted.background.name} background"
-        sections = [
-            Section("Templates", fitted.model.templates),
-            Section(title, samples, columns=9),
-        ]
+        sections = [Section("Templates", fitted.model.pictures), Section(title, samples, columns=9)]
         return Findings(figure=gallery([self.examples(), *sections]))

@@ -54,9 +54,7 @@ class CoarseFaces(Study):
         for patches in self.other_resolutions:
             size, change = format_size(patches.shape[2:]), (model(patches) - scores).abs().median()
             metrics[f"median_change_at_{size}"] = float(change)
-            lines.append(
-                f"At {size}, the same faces' log ratios change by a median of {change:.3f}."
-            )
+            lines.append(f"At {size}, the faces' log ratios change by a median of {change:.3f}.")
         return Findings("\n".join(lines), metrics, gallery(sections))
 
 
@@ -82,10 +80,8 @@ def search(library: Photographs, templates: Tensor, targets: Tensor, smallest: S
         for index in (errors < (best - targets).abs()).nonzero()[:, 0].tolist():
             y, x = divmod(int(nearest[index]), places.shape[1])
             window = pixels[:, y * down : (y + height) * down, x * across : (x + width) * across]
-            windows[index], best[index] = (
-                Downsample(smallest)(window[None])[0],
-                values[index, nearest[index]],
-            )
+            windows[index] = Downsample(smallest)(window[None])[0]
+            best[index] = values[index, nearest[index]]
     if best.isinf().any():
         raise InputError(
             f"study.library holds no {format_size(smallest)} window; use larger photographs"

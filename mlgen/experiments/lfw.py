@@ -1,22 +1,28 @@
 """The default run: learn from bundled faces, then tell held-out faces from non-faces."""
 
 import torch
+from skimage import data
 
 from mlgen.core.images.patches import Size, as_patches
-from mlgen.data.lfw import load_lfw
+from mlgen.core.images.resizing import resize
+from mlgen.core.images.storage import as_tensor
 from mlgen.experiments.study import Findings, Fitted, Study
+
+N_TRAINING, N_FACES = 75, 100  # of the Labeled Faces in the Wild crops in scikit-image
 
 
 class HeldOutFaces(Study):
     def __init__(self, size: Size | None) -> None:
-        self.data = load_lfw(size)
-        super().__init__(as_patches(self.data.training))
+        images = as_tensor(data.lfw_subset())[:, None]
+        images = resize(images, size) if size else images
+        training, self.faces, self.others = images.tensor_split([N_TRAINING, N_FACES])
+        super().__init__(as_patches(training))
 
     @torch.no_grad()
     def examine(self, fitted: Fitted) -> Findings:
         from sklearn.metrics import roc_auc_score  # slow to import, and most runs need none of it
 
-        faces, others = fitted.model(self.data.held_out), fitted.model(self.data.non_faces)
+        faces, others = fitted.model(self.faces), fitted.model(self.others)
         is_face = [True] * len(faces) + [False] * len(others)
         auc = float(roc_auc_score(is_face, torch.cat([faces, others]).tolist()))
         return Findings(

@@ -78,9 +78,8 @@ class Digits(LibraryStudy):
         metrics, lines = {}, []
         for count in LABELS_A_CLASS:
             pooled = metrics[f"pooled_accuracy_{count}"] = self._accuracy(features, count)
-            best = metrics[f"hog_accuracy_{count}"] = max(
-                self._accuracy(b, count) for b in baselines
-            )
+            best = max(self._accuracy(baseline, count) for baseline in baselines)
+            metrics[f"hog_accuracy_{count}"] = best
             lines.append(f"Labels a class: {count}. Pooled features {pooled:.3f}, HOG {best:.3f}.")
         return Findings("\n".join(lines), metrics)
 
@@ -90,9 +89,8 @@ class Digits(LibraryStudy):
         classes = [np.flatnonzero(self.labels == label) for label in np.unique(self.labels)]
         for _ in range(LABEL_DRAWS):
             known = np.concatenate([random.choice(rows, count, replace=False) for rows in classes])
-            guesses = (
-                LinearSVC(random_state=0).fit(features[known], self.labels[known]).predict(features)
-            )
+            svm = LinearSVC(random_state=0).fit(features[known], self.labels[known])
+            guesses = svm.predict(features)
             scores.append(float(np.delete(guesses == self.labels, known).mean()))
         return mean(scores)
 
@@ -115,17 +113,16 @@ class Animals(LibraryStudy):
 
     def _accuracy(self, features: np.ndarray) -> float:
         folds = StratifiedKFold(FOLDS, shuffle=True, random_state=0)
-        return float(
-            cross_val_score(LinearSVC(random_state=0), features, self.labels, cv=folds).mean()
+        return mean(
+            cross_val_score(LinearSVC(random_state=0), features, self.labels, cv=folds).tolist()
         )
 
 
 def _top_models(parses: list[Parse], repaired: bool) -> Tensor:
     """-1 stands for none."""
     trees = [parse.trees[0] if parse.trees else None for parse in parses]
-    return torch.tensor(
-        [-1 if t is None else t.root.type if repaired else t.bottom_up for t in trees]
-    )
+    models = [-1 if t is None else t.root.type if repaired else t.bottom_up for t in trees]
+    return torch.tensor(models)
 
 
 def _share(right: Tensor) -> float:

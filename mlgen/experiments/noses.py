@@ -17,10 +17,8 @@ class Noses(Study):
     def examine(self, fitted: Fitted) -> Findings:
         model, truth = fitted.mixture, self.truth
         best = model.match(self.patches)
-        rotation, scale = (
-            _pearson(best.rotation, truth.rotations),
-            _pearson(best.scale, truth.scales),
-        )
+        rotation = _pearson(best.rotation, truth.rotations)
+        scale = _pearson(best.scale, truth.scales)
         shown = range(0, len(self.patches), max(1, len(self.patches) // 16))[:16]
         aligned = model.align([truth.patches[index] for index in shown])
         captions = [f"{truth.rotations[i]:+.0f}°\n{best.rotation[i]:+.0f}°" for i in shown]

@@ -46,7 +46,7 @@ class Roc(Study):
         count = len(set(self.people))
         if self.test_crops is None and not 2 <= self.folds <= count:
             raise InputError(
-                f"study.folds={self.folds}: give from 2 to {count}, one for each person"
+                f"study.folds={self.folds}: give from 2 to {count}, the people's count"
             )
         if self.test_crops is not None:
             images = {face.image.resolve() for face in self.crops.faces}

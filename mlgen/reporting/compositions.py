@@ -18,11 +18,8 @@ from mlgen.compositions.primitives.strokes import draw_primitives, palette
 
 def samples_figure(library: CompositionLibrary, samples: Sequence[Tensor]) -> Figure:
     drawings = [(rows[:, :2], rows[:, 2], torch.ones(len(rows))) for rows in samples]
-    return sheet(
-        library.layers,
-        library.primitives,
-        [("Samples", drawings, max(6, math.isqrt(len(samples))))],
-    )
+    columns = max(6, math.isqrt(len(samples)))
+    return sheet(library.layers, library.primitives, [("Samples", drawings, columns)])
 
 
 def tree_figure(library: CompositionLibrary, composition: int | None = None) -> Figure:
@@ -49,11 +46,7 @@ def _draw_composition(axis: Axes, library: CompositionLibrary, number: int, inde
     for level in levels[:0:-1]:
         ancestors = level.parents[index, ancestors]
     places = levels[0].places[index, ancestors]
-    opened = int(
-        torch.zeros(layer.presence.shape[1])
-        .index_add_(0, places, leaves.weights[index].float())
-        .argmax()
-    )
+    opened = int(torch.bincount(places, leaves.weights[index].float()).argmax())
 
     for place in range(int(layer.n_children[index])):
         x, y = layer.offsets[index, place].tolist()

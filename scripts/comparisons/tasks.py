@@ -10,7 +10,6 @@ from torch import Tensor
 from comparisons.elsewhere import cut_elsewhere
 from mlgen.data.faces.face import Face
 from mlgen.data.faces.parts import Part, cut_parts
-from mlgen.data.lfw import load_lfw
 from mlgen.data.sources import read_patches
 
 ELSEWHERE_PER_FACE = 30

@@ -89,7 +89,7 @@ def test_no_tensor_is_left_on_the_cpu(poses, sizes):
 def test_the_other_models_score_without_the_cpu(model):
     patches = torch.rand(3, 8, 8)
     with elsewhere(), torch.no_grad():
-        state = {name: value.to(META) for name, value in model.state_dict().items()}
+        state = {n: v.to(META) for n, v in (*model.named_parameters(), *model.named_buffers())}
         assert torch.func.functional_call(model, state, (patches,)).device == META
 
 
@@ -185,7 +185,7 @@ class Operations(TorchDispatchMode):
 def test_the_detector_s_front_end_runs_where_the_model_is():
     model, patches = mlgen.Detector(2, (8, 8)), torch.rand(3, 8, 8)
     with elsewhere(), torch.no_grad(), Operations() as operations:
-        state = {name: value.to(META) for name, value in model.state_dict().items()}
+        state = {n: v.to(META) for n, v in (*model.named_parameters(), *model.named_buffers())}
         torch.func.functional_call(model, state, (patches,))
     assert {where for name, where in operations.seen if name == "convolution"} == {"meta"}
 

@@ -196,7 +196,7 @@ def test_stacks_in_every_layout(tmp_path, name, content):
 
 def test_an_archive_of_several_stacks_needs_a_key(tmp_path):
     np.savez(tmp_path / "a.npz", train=STACK, test=STACK[:2])
-    with pytest.raises(mlgen.InputError, match=r"train, test.*data\.key"):
+    with pytest.raises(mlgen.InputError, match=r"train, test.*read_patches\(key"):
         mlgen.read_patches(tmp_path / "a.npz")
     assert len(mlgen.read_patches(tmp_path / "a.npz", key="test")) == 2
 
@@ -236,7 +236,7 @@ def truncated(write):
         ("a.png", truncated(pillow(GREY)), "cannot be read"),
         ("a.jpg", truncated(pillow(GREY, quality=100)), "cannot be read"),
         ("a.tif", truncated(tiff(DEEP)), "cannot be read"),
-        ("a.png", header_only(2000), "data.size"),
+        ("a.png", header_only(2000), "read_patches.size"),
         ("a.png", header_only(10_000), "limit"),
         ("a.png", header_only(60_000), "limit"),
         ("a.png", tiff(STACK), "5 images"),

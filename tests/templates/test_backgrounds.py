@@ -70,7 +70,7 @@ def test_photographs_are_turned_and_neither_fill_nor_flat_windows_get_in():
 @pytest.mark.parametrize(
     ("background", "words"),
     [
-        (Natural(eta=0.01), "background.eta"),
+        (Natural(eta=0.01), "`eta=0.01`"),
         (Natural([np.ones((99, 99))]), "flat"),
         (Clutter([np.eye(8)]), "too small"),
         (Clutter([np.ones((50, 50, 2))]), "grey"),

@@ -17,6 +17,7 @@ from torchvision.ops import box_iou
 
 import mlgen
 from mlgen.backgrounds import GRF, Clutter, Natural
+from mlgen.core.images.resizing import resize
 from mlgen.templates.backgrounds.interface import DrawnOnce
 from mlgen.templates.backgrounds.photographs import bundled_photographs
 from mlgen.templates.scanning import calibration
@@ -122,7 +123,7 @@ def test_a_checkpoint_holds_it_all(detector, faces, scene, tmp_path):
     (bare := mlgen.Detector(size=(25, 25))).load_state_dict(detector.state_dict())
     torch.testing.assert_close(bare(faces), detector(faces))
     assert loaded.threshold(3.0) == detector.threshold(3.0)
-    mean_face = mlgen.core.images.patches.resize(torch.tensor(faces.mean(0))[None, None], (36, 36))
+    mean_face = resize(torch.tensor(faces.mean(0))[None, None], (36, 36))
     assert correlations(loaded.pictures, mean_face).min() > 0.7
     samples = loaded.sample(40)
     assert samples.shape == (40, 1, 36, 36)

@@ -212,11 +212,11 @@ def test_rates_solve_their_equation():
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda x: x[:2], "model.n_templates=3"),
+        (lambda x: x[:2], "`n_templates=3`"),
         (lambda x: x[:, :20], "too large"),
         (lambda x: 0 * x, "flat"),
         (lambda x: np.where(np.arange(100)[:, None, None] == 4, np.nan, x), "patch 4 holds NaN"),
-        (lambda x: [*x, np.eye(30)], "poses=shifts"),
+        (lambda x: [*x, np.eye(30)], "shifts=True"),
     ],
 )
 def test_bad_patches_are_refused_and_leave_the_model_alone(faces, change, words):

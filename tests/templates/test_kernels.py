@@ -24,6 +24,7 @@ from mlgen.templates.kernels.cpu import geometry, products, tasks
 from mlgen.templates.kernels.cpu import kernel as cpu_kernel
 from mlgen.templates.kernels.cpu.kernel import CpuKernel
 from mlgen.templates.kernels.plain import TorchKernel
+from mlgen.templates.scoring.chunks import Chunks
 
 CASES = cases(7)
 
@@ -60,7 +61,7 @@ def test_fused_statistics_are_the_torch_path_s(name, device):
 def test_streaming_on_threads_changes_nothing(name, three_threads, monkeypatch):
     monkeypatch.setattr(Memory, "half", lambda *_: 1)
     check(CpuKernel, *CASES[name])
-    monkeypatch.setattr(mlgen.templates.scoring.chunks.Layout, "can_keep", lambda *_: False)
+    monkeypatch.setattr(Chunks, "can_keep", lambda *_: False)
     monkeypatch.setattr(Memory, "half", lambda *_: 2**20)
     check(CpuKernel, *CASES[name])
 

@@ -36,7 +36,7 @@ def test_correlations_match_float64_beside_flat_regions(fft, offset, gain, devic
     correlator = Correlator(torch.tensor(templates, device=device)[:, None], fft)
     with plain_torch():
         pixels = as_image(((image + offset) * gain).astype(np.float32), "image").to(device)
-        found, _ = correlator(pixels[None])
+        found, _ = correlator(pixels)
     np.testing.assert_allclose(found.cpu(), exact_correlations(image, templates), atol=1e-3)
 
 
@@ -45,12 +45,17 @@ def test_a_box_has_the_model_s_own_score(device):
     image = data.camera()[100:160, 200:280]
     found, tried = model.to(device).scanner().detect(as_image(image, "image"), ONE_POSE, -np.inf)
     assert tried == (60 - 9 + 1) * (80 - 12 + 1)
-    s = exact_correlations(image, model.templates.detach().cpu().double().numpy()[:, 0]).clip(0)
+    s = exact_correlations(image, model.templates.detach().cpu().double().numpy()[:, 0])
     weights, rates, sigmas = (
         v.cpu().double().numpy()[:, None, None] for v in (model.weights, model.rates, model.sigmas)
     )
     feature = np.log(rates / (1 - np.exp(-2 * rates))) - rates * (1 - s)
-    terms = np.log(weights) + feature + s**2 / (2 * sigmas**2) + np.log(2 * np.pi * sigmas**2) / 2
+    terms = (
+        np.log(weights)
+        + feature
+        + s.clip(0) ** 2 / (2 * sigmas**2)
+        + np.log(2 * np.pi * sigmas**2) / 2
+    )
     rows, columns = (found.y - 4).long(), (found.x - 5.5).long()
     assert len(found) > 10
     np.testing.assert_allclose(found.log_ratio, logsumexp(terms, 0)[rows, columns], atol=2e-3)
@@ -107,8 +112,8 @@ def test_thresholds_follow_the_scores_and_then_their_tail():
         ([np.zeros((0, 40))], {}, "shape"),
         (["a.png"], {}, "no array"),
         ([], {"false_alarms": 0}, "false_alarms"),
-        ([], {"min_scale": 3}, "scan.min_scale"),
-        ([], {"rotations": []}, "scan.rotations"),
+        ([], {"min_scale": 3}, "`min_scale`"),
+        ([], {"rotations": []}, "`rotations`"),
     ],
 )
 def test_bad_input_is_refused(images, options, message):

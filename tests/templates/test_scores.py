@@ -205,7 +205,7 @@ def test_forward_is_pure_and_ignores_the_templates_norm(device):
     [
         (torch.zeros(8), "N, H, W"),
         (torch.zeros(2, 2, 7, 8), "channels"),
-        (torch.zeros(2, 9, 9), "data.size"),
+        (torch.zeros(2, 9, 9), "read_patches.size"),
         (torch.zeros(2, 7, 8, dtype=torch.complex64), "real numbers"),
         ("folder", "read_patches"),
     ],

@@ -26,9 +26,9 @@ def run(hydra_config: DictConfig) -> None:
         return
     config = this.config
     options = build_options(LearnOptions, config.learn, config)
-    earlier = (
-        load_checkpoint(this.source / STATE, config, CompositionLibrary) if this.source else None
-    )
+    earlier = None
+    if this.source is not None:
+        earlier = load_checkpoint(this.source / STATE, config, CompositionLibrary)
     primitives = earlier.primitives if earlier else _primitives(config)
     study = library_study(config, primitives)
     state = this.state({"data": fingerprint(study.images)})

@@ -10,7 +10,7 @@ from mlgen.cli.build import build_source, load_checkpoint
 from mlgen.cli.runs.journal import Entry, Journal, Stream
 from mlgen.cli.schema import DataConfig, DetectConfig
 from mlgen.core.devices import resolve_device
-from mlgen.core.errors import InputError
+from mlgen.core.errors import check_range
 from mlgen.core.images.pictures import encoded
 from mlgen.data.folders import ImageFolder
 from mlgen.reporting.tables import DETECTION_FIELDS, csv_rows, header
@@ -29,8 +29,7 @@ def run(hydra_config: DictConfig) -> None:
         return
     config = journal.config
     scan = Scan(**vars(config.scan))
-    if config.overlays < 0:
-        raise InputError(f"overlays={config.overlays}: give 0 or more")
+    check_range("overlays", config.overlays, 0)
     model = load_checkpoint(config.checkpoint, config, TemplateMixture)
     model.to(resolve_device(config.device))
     source = build_source(DataConfig(**vars(config.data)), model.channels, whole=True)
@@ -68,6 +67,5 @@ def _threshold(model: TemplateMixture, config: DetectConfig, scan: Scan) -> floa
 
 
 def _jpeg(image: Tensor, found: Detections) -> bytes:
-    return encoded(
-        replace(found, preview=Preview.of(image, OVERLAY_SIDE)).picture(), "jpeg", quality=90
-    )
+    picture = replace(found, preview=Preview.of(image, OVERLAY_SIDE)).picture()
+    return encoded(picture, "jpeg", quality=90)

@@ -16,7 +16,7 @@ from mlgen.cli.schema import ParseConfig
 from mlgen.compositions.inference.parses import Node, Parse
 from mlgen.compositions.library import CompositionLibrary
 from mlgen.core.devices import resolve_device
-from mlgen.core.errors import InputError
+from mlgen.core.errors import check_range
 from mlgen.core.images.pictures import encoded
 from mlgen.data.patch_files import PatchFiles
 from mlgen.reporting.overlays import overlay
@@ -30,8 +30,7 @@ def run(hydra_config: DictConfig) -> None:
     if journal.progress.finished:
         return
     config = journal.config
-    if config.overlays < 0:
-        raise InputError(f"overlays={config.overlays}: give 0 or more")
+    check_range("overlays", config.overlays, 0)
     library = load_checkpoint(config.checkpoint, config, CompositionLibrary)
     library.to(resolve_device(config.device))
     source = build_input(journal.as_trained(config.data, library.metadata), library.primitives)
@@ -45,10 +44,8 @@ def run(hydra_config: DictConfig) -> None:
                 if (index := rows[row]) < journal.progress.done:
                     continue
                 text = json.dumps(_entry(files.names[row], parse, *gains[row]))
-                parts = [
-                    (",\n" * bool(index) + text).encode(),
-                    parse.features.float().numpy().tobytes(),
-                ]
+                row_bytes = parse.features.float().numpy().tobytes()
+                parts = [(",\n" * bool(index) + text).encode(), row_bytes]
                 shown = {}
                 if index < config.overlays:
                     figure = overlay(library, files[row], parse, files.names[row])

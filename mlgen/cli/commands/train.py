@@ -38,9 +38,7 @@ def run(hydra_config: DictConfig) -> float | None:
     """Returns the held-out log ratio, for a sweeper."""
     sweeper = HydraConfig.get().sweeper[TARGET]
     if hydra_config.data.validation is None and not sweeper.endswith("BasicSweeper"):
-        raise InputError(
-            "a sweeper compares held-out log ratios; add data.validation=0.2 or a path"
-        )
+        raise InputError("a sweeper compares held-out log ratios; add data.validation=0.2")
     with process_group(hydra_config.device) as ranks:
         if ranks.leads:
             return _lead(hydra_config, ranks).get(VALIDATION)
@@ -98,9 +96,7 @@ class _Input:
             "background": photographs.fingerprint() if isinstance(photographs, ImageFolder) else "",
         }
         if not ranks.agree(self.fingerprints):
-            raise InputError(
-                "the processes read different images; give each machine the same files"
-            )
+            raise InputError("the processes read different images; give each the same files")
 
     def fitted(self, count: int) -> Fitted:
         model = build_model(self.config, self.study.patches, count)
@@ -118,17 +114,15 @@ def _split(patches: Patches, data: TrainingDataConfig) -> tuple[Patches, Patches
     if (share := data.validation) is None:
         return patches, None
     if isinstance(share, str):
-        return patches, build_source(
-            replace(data, path=share), patches.groups[0].channels
-        ).read_all()
+        source = build_source(replace(data, path=share), patches.groups[0].channels)
+        return patches, source.read_all()
     if not (isinstance(share, float) and 0 < round(share * len(patches), 0) < len(patches)):
         raise InputError(
-            f"data.validation={share}: give a path, or a share that leaves patches on both sides"
+            f"data.validation={share}: give a path, or a share that splits the patches"
         )
     # Not by the run's seed, so that all the runs of a sweep hold out the same patches.
-    held = torch.randperm(len(patches), generator=seeded(0, Stream.VALIDATION)) < round(
-        share * len(patches)
-    )
+    order = torch.randperm(len(patches), generator=seeded(0, Stream.VALIDATION))
+    held = order < round(share * len(patches))
     return patches.select(~held), patches.select(held)
 
 

@@ -61,10 +61,8 @@ class Attempt(ABC, Generic[Saved]):
             self.source = source = source.parent if source.is_file() else source
             self.earlier = self.load(source)
             self.settings = _resumed(self.settings_of(self.earlier), self.settings)
-        self.record, self.config = (
-            to_config(self.settings, schema),
-            to_object(self.settings, schema),
-        )
+        self.record = to_config(self.settings, schema)
+        self.config = to_object(self.settings, schema)
         self.folder = folder_for(self.record)
         if self.source is not None and not self.is_done(self.source) and not folder_is_named():
             self.folder = self.source

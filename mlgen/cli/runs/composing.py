@@ -65,11 +65,7 @@ class Composing:
         shown = self.data.some(PARSES_SHOWN)
         parses = library.to(self.learner.device).parse(shown)
         library.cpu()
-        figures = (
-            library.figure(),
-            tree_figure(library),
-            parse_sheet(library, shown, parses),
-        )
+        figures = library.figure(), tree_figure(library), parse_sheet(library, shown, parses)
         for name, figure in zip(PICTURES, figures, strict=True):
             save_picture(figure, folder / name)
             board.picture(f"final/{Path(name).stem}", figure)
@@ -79,11 +75,7 @@ class Composing:
             for step in self.learner:
                 board.step = step.number
                 tag = f"layer_{step.layer}" + ("_repair" if step.stage == "repair" else "")
-                values = {
-                    "log_ratio": step.log_ratio,
-                    "unmodelled": step.unmodelled,
-                    "size": step.size,
-                }
+                values = {name: getattr(step, name) for name in ("log_ratio", "unmodelled", "size")}
                 board.scalars({f"{name}/{tag}": value for name, value in values.items()})
                 if step.number % PICTURE_STEPS == 0 or self.learner.search.stage == "done":
                     figure = self.library.figure([step.layer])

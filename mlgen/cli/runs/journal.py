@@ -83,9 +83,8 @@ class Journal(Attempt[Progress]):
 
     def as_trained(self, data: DataConfig, metadata: dict[str, Any]) -> DataConfig:
         """Resize as the checkpoint's run did, unless the user said otherwise."""
-        is_wanted = self.once(
-            "as_trained", lambda: data.size is None and "data.size" not in typed_keys()
-        )
+        is_left_out = data.size is None and "data.size" not in typed_keys()
+        is_wanted = self.once("as_trained", lambda: is_left_out)
         return replace(data, size=metadata.get("data_size")) if is_wanted else data
 
     def check(self, model: nn.Module, data: Source) -> None:
@@ -96,9 +95,7 @@ class Journal(Attempt[Progress]):
         if done := self.progress.done:
             same_data = done <= len(data) and data.checksum(range(done)) == self.progress.data
             if not same_data or running != self.progress.model:
-                what = (
-                    "checkpoint differs from the one" if same_data else "images differ from those"
-                )
+                what = "checkpoint differs from that" if same_data else "images differ from those"
                 raise InputError(f"the {what} that the run to resume began with; start a new run")
         self.data, self.progress = data, replace(self.progress, model=running)
 

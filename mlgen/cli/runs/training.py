@@ -107,7 +107,5 @@ def _held_out(log_ratios: Tensor | None) -> dict[str, Any]:
     if log_ratios is None or not len(log_ratios):
         return {}
     mean = float(log_ratios.double().mean())
-    print(
-        f"Held-out log ratio {mean:.2f} on {len(log_ratios)} patches, against independent pixels."
-    )
+    print(f"Held-out log ratio {mean:.2f} on {len(log_ratios)} patches, against iid pixels.")
     return {VALIDATION: mean, "n_validation": len(log_ratios)}

@@ -109,9 +109,8 @@ class NaturalPatchesSetup(PartSetup):
 
     def cut(self) -> Tensor:
         photographs = self.default_photographs() or bundled_photographs()
-        return self.windows(
-            photographs, self.size or (15, 15), "data.count", self.data.count
-        ).patches
+        size = self.size or (15, 15)
+        return self.windows(photographs, size, "data.count", self.data.count).patches
 
 
 class CoarseFacesSetup(PartSetup):
@@ -136,9 +135,7 @@ class RocSetup(PartSetup):
     def study(self) -> Study:
         config, study, size = self.config, self.config.study, self.part.size
         if Poses(**vars(config.poses)) != Poses() or config.model.size or config.model.resolution:
-            raise InputError(
-                "experiment=roc compares models of whole patches; leave poses and sizes out"
-            )
+            raise InputError("experiment=roc compares whole patches; leave poses and sizes out")
         unused = slice(None) if config.background["path"] else slice(1, None, 2)
         tests: Photographs = (
             ImageFolder(study.negatives) if study.negatives else bundled_photographs()[unused]
@@ -149,10 +146,8 @@ class RocSetup(PartSetup):
                 "give study.negatives and background.path different photographs"
             )
         negatives = self.windows(tests, size, "study.n_negatives", study.n_negatives)
-        crops, tested = (
-            self.crops(self.data.root),
-            self.crops(study.test_root) if study.test_root else None,
-        )
+        crops = self.crops(self.data.root)
+        tested = self.crops(study.test_root) if study.test_root else None
         return Roc(as_patches(crops.patches), crops, tested, negatives, study.folds)
 
 

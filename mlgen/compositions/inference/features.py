@@ -17,9 +17,8 @@ WIDTH = 0.45  # of a cell's Gaussian window, in steps of the grid
 
 def feature_counts(layers: Sequence[Layer]) -> list[int]:
     """How many features each layer gives. The top layer has one cell."""
-    return [
-        len(layer) * (1 if layer is layers[-1] and len(layers) > 1 else GRID**2) for layer in layers
-    ]
+    top = layers[-1] if len(layers) > 1 else None
+    return [len(layer) * (1 if layer is top else GRID**2) for layer in layers]
 
 
 def pooled_features(layers: Sequence[Layer], ladder: Sequence[Elements], copies: int) -> Tensor:

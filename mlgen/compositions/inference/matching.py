@@ -155,9 +155,8 @@ def _best_anchor(pairs: Pairs, covariances: Tensor, root_spread: float) -> Tenso
     alone = pairs.gains - (pairs.x.square() + pairs.y.square()) / (2 * root_spread**2)
     chosen = alone.flatten(0, 1).topk(min(ANCHORS, len(alone) * alone.shape[1]), 0).indices
     anchors = torch.stack([v.flatten(0, 1).gather(0, chosen) for v in (pairs.x, pairs.y)], -1)
-    support = torch.stack(
-        [pairs.at(a[None], covariances).amax(1).clamp_(min=0).sum(0) for a in anchors]
-    )
+    gains = (pairs.at(anchor[None], covariances) for anchor in anchors)
+    support = torch.stack([each.amax(1).clamp_(min=0).sum(0) for each in gains])
     best = (support - anchors.square().sum(-1) / (2 * root_spread**2)).max(0).indices
     return anchors.gather(0, best[None, ..., None].expand(-1, -1, -1, 2))
 

@@ -127,9 +127,7 @@ def sum_upwards(of_leaves: Tensor, levels: Sequence[Level]) -> list[Tensor]:
 def _densities(means: Tensor, precisions: Tensor, powers: Tensor) -> Tensor:
     """(B, M, E) Gaussian densities, as one product with the powers of the positions."""
     pull = times(precisions, means)
-    constant = 0.5 * (determinant(precisions).log() - (pull * means).sum(-1)) - math.log(
-        2 * math.pi
-    )
+    constant = 0.5 * (determinant(precisions).log() - (pull * means).sum(-1)) - math.log(math.tau)
     xx, xy, _, yy = precisions.flatten(-2).unbind(-1)
     terms = torch.stack([constant, *pull.unbind(-1), -0.5 * xx, -xy, -0.5 * yy], -1)
     return (terms @ powers).clamp_(min=-50).exp_()  # the floor avoids slow denormal numbers

@@ -54,9 +54,8 @@ def m_step(layer: Layer, explanation: Explanation, branches: int) -> Layer:
     errors = pad(instances.votes, (0, 0, 0, unused)) - instances.roots[:, :, None]
     shifts = (weights[..., None] * errors).sum(0) / (counts[..., None] + 0.01)
     scatter = outer(errors - shifts) + instances.root_covariances[:, :, None]
-    scatter = (weights[..., None, None] * scatter).sum(0) + PRIOR_AREAS * slack**2 * identity(
-        shifts
-    )
+    prior = PRIOR_AREAS * slack**2 * identity(shifts)
+    scatter = (weights[..., None, None] * scatter).sum(0) + prior
     covariances = scatter / (counts + PRIOR_AREAS)[..., None, None]
 
     presence = ((counts + 1) / (totals[:, None] + 2)).clamp(*PRESENCE_RANGE)

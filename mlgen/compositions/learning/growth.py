@@ -51,9 +51,8 @@ def with_new_children(layer: Layer, leftovers: Leftovers) -> Layer:
     places = roots[torch.arange(len(area), device=area.device), kinds]
     places = places - leftovers.roots[area]
 
-    near = (
-        squared_distances(places[None], places[None])[0] < (CLUSTER_RADIUS * layer.scale.slack) ** 2
-    )
+    radius = CLUSTER_RADIUS * layer.scale.slack
+    near = squared_distances(places[None], places[None])[0] < radius**2
     agrees = (evidence[:, kinds].T > 1) & near & (owner[:, None] == owner)
     support = agrees * weights[area]
     mass = support.sum(1)

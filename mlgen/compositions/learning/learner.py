@@ -127,10 +127,7 @@ class Learner:
     @torch.no_grad()
     def _ascend(self, elements: Elements, depth: int) -> Elements:
         draws, layer = self._draws("ascend", depth), self.layers[depth]
-        found = [
-            ascend(layer, batch, draws.permutations(len(batch), batch.width))
-            for batch in elements.batches()
-        ]
+        found = [ascend(layer, b, draws.permutations(len(b), b.width)) for b in elements.batches()]
         return Elements.join(found)
 
     def _pool(self, data: Patches) -> tuple[Elements, int]:
@@ -155,9 +152,8 @@ class Learner:
         images = points.present[::copies, 0].nonzero()
         most = max(1, MAX_POOL_POINTS // (points.width * copies))
         images = images[self._draws("pool", 0).subset(len(images), most)]
-        return points[
-            (images * copies + torch.arange(copies, device=self.device)).flatten()
-        ], copies
+        kept = images * copies + torch.arange(copies, device=self.device)
+        return points[kept.flatten()], copies
 
     def _draws(self, purpose: str, counter: int) -> Draws:
         return Draws(self.device, self.options.seed, purpose, counter)

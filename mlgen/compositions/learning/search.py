@@ -11,7 +11,7 @@ from mlgen.compositions.learning.em import explain, m_step, tidied
 from mlgen.compositions.learning.growth import Leftovers, with_new_children, with_seeds
 from mlgen.compositions.model.layer import Layer
 from mlgen.compositions.primitives.draws import Draws
-from mlgen.core.errors import InputError
+from mlgen.core.errors import check_range
 
 MAX_COMPOSITIONS = 256
 SEEDS = 3  # an iteration, while growing
@@ -57,8 +57,7 @@ class LearnOptions:
             "repair_iterations": (0, 10_000),
         }
         for name, (low, high) in ranges.items():
-            if not low <= getattr(self, name) <= high:
-                raise InputError(f"`{name}={getattr(self, name)}`: give {low} to {high}")
+            check_range(name, getattr(self, name), low, high)
 
 
 @dataclass(frozen=True)

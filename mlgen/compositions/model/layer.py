@@ -41,22 +41,11 @@ class Layer(nn.Module):
     covariances: Tensor
     priors: Tensor
 
-    def __init__(
-        self,
-        scale: Scale,
-        presence: Tensor,
-        types: Tensor,
-        offsets: Tensor,
-        covariances: Tensor,
-        priors: Tensor,
-    ) -> None:
+    def __init__(self, scale: Scale, **tensors: Tensor) -> None:
         super().__init__()
         self.scale = scale
-        self.register_buffer("presence", presence)
-        self.register_buffer("types", types)
-        self.register_buffer("offsets", offsets)
-        self.register_buffer("covariances", covariances)
-        self.register_buffer("priors", priors)
+        for name, value in tensors.items():
+            self.register_buffer(name, value)
 
     @classmethod
     def blank(cls, scale: Scale, size: int, n_types: int, device: torch.device) -> "Layer":
@@ -64,11 +53,11 @@ class Layer(nn.Module):
         shape = (size, MAX_CHILDREN)
         return cls(
             scale,
-            torch.zeros(shape, device=device),
-            torch.zeros(*shape, n_types, device=device),
-            torch.zeros(*shape, 2, device=device),
-            (scale.slack**2 * torch.eye(2, device=device)).repeat(*shape, 1, 1),
-            torch.zeros(size, device=device),
+            presence=torch.zeros(shape, device=device),
+            types=torch.zeros(*shape, n_types, device=device),
+            offsets=torch.zeros(*shape, 2, device=device),
+            covariances=(scale.slack**2 * torch.eye(2, device=device)).repeat(*shape, 1, 1),
+            priors=torch.zeros(size, device=device),
         )
 
     def __len__(self) -> int:
@@ -86,9 +75,8 @@ class Layer(nn.Module):
     @property
     def log_priors(self) -> Tensor:
         """(C + 1,) with the clutter pattern last."""
-        return torch.cat(
-            [self.priors, (1 - self.priors.sum(0, keepdim=True)).clamp(min=1e-6)]
-        ).log()
+        clutter = (1 - self.priors.sum(0, keepdim=True)).clamp(min=1e-6)
+        return torch.cat([self.priors, clutter]).log()
 
     def changed(self, **tensors: Tensor) -> "Layer":
         return Layer(self.scale, **(dict(self.named_buffers()) | tensors))

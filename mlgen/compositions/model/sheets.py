@@ -29,9 +29,8 @@ def layers_figure(
         columns = max(7, 18 - 4 * (number - 1)) if number < len(layers) else 8
         # Stretched, as the products of presences fade with depth.
         weights = leaves.weights / leaves.weights.amax(1, keepdim=True)
-        sections.append(
-            (title, list(zip(leaves.means, leaves.kinds, weights, strict=True)), columns)
-        )
+        drawings = list(zip(leaves.means, leaves.kinds, weights, strict=True))
+        sections.append((title, drawings, columns))
     return sheet(layers, primitives, sections)
 
 
@@ -50,10 +49,8 @@ def sheet(
         figure.text(0.005, (top - 0.25) / sum(heights), title, fontsize=11)
         top -= height
         axis = figure.add_axes((0, top / sum(heights), 1, (height - TITLE_INCHES) / sum(heights)))
-        seen = [
-            xy[opacity > 0.1] if (opacity > 0.1).any() else torch.zeros(1, 2)
-            for xy, _, opacity in drawings
-        ]
+        likely = (xy[opacity > 0.1] for xy, _, opacity in drawings)
+        seen = [xy if len(xy) else torch.zeros(1, 2) for xy in likely]
         sizes = torch.tensor([float((xy.amax(0) - xy.amin(0)).max()) for xy in seen])
         cell = 1.05 * float(sizes.max()) + 2 * layers[0].scale.spread
         moved = []

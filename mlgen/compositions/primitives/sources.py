@@ -16,7 +16,7 @@ from mlgen.compositions.primitives.draws import Draws
 from mlgen.compositions.primitives.elements import MAX_POINTS, Elements, chunk_numbers
 from mlgen.compositions.primitives.thinning import SPACING, thin
 from mlgen.core.devices import upload
-from mlgen.core.errors import InputError
+from mlgen.core.errors import InputError, check_range
 from mlgen.core.images.forms import Reader
 from mlgen.core.images.outliers import mended, mostly_known
 from mlgen.core.images.patches import Patches, as_patches, format_size
@@ -90,12 +90,10 @@ class Edgels(Primitives):
     period: ClassVar[float]
 
     def __post_init__(self) -> None:
-        if self.spacing is not None and not MIN_SPACING <= self.spacing < math.inf:
-            raise InputError(f"`spacing={self.spacing}`: give {MIN_SPACING:g} or more")
+        check_range("spacing", self.spacing, MIN_SPACING)
         if not 0 < self.threshold < 1:
             raise InputError(f"`threshold={self.threshold}`: give a share, within (0, 1)")
-        if not 2 <= self.n_types <= 32:
-            raise InputError(f"`n_types={self.n_types}`: give 2 to 32 directions")
+        check_range("n_types", self.n_types, 2, 32)
 
     @abstractmethod
     def filter(self, images: Tensor) -> tuple[Tensor, Tensor]: ...
@@ -196,8 +194,7 @@ class OwnPoints(Primitives):
     name: ClassVar[str] = "points"
 
     def __post_init__(self) -> None:
-        if not 0 <= self.n_types <= MAX_TYPES:
-            raise InputError(f"`n_types={self.n_types}`: give at most {MAX_TYPES}")
+        check_range("n_types", self.n_types, 0, MAX_TYPES)
 
     def read(self, data: Any) -> Patches:
         if isinstance(data, list | tuple):

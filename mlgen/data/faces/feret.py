@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from mlgen.core.errors import InputError
-from mlgen.data.faces.face import Face
+from mlgen.data.faces.face import EYES, Face
 
 FRONTAL = re.compile(r"\d{5}(_\d{6}_)?f[ab]")
 POINT = re.compile(
@@ -34,8 +34,6 @@ def read_feret(files: list[Path]) -> list[Face]:
         found = POINT.findall(truth.read_text(encoding="latin-1"))
         points = {name: (float(x), float(y)) for name, x, y in found}
         if "right_eye" in points and "left_eye" in points:  # frontal faces are upright
-            points["right_eye"], points["left_eye"] = sorted(
-                (points["right_eye"], points["left_eye"])
-            )
+            points |= zip(EYES, sorted(points[eye] for eye in EYES), strict=True)
         faces.append(Face(images[truth.stem], truth.name[:5], points, str(truth)))
     return faces

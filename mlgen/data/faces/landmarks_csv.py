@@ -80,9 +80,8 @@ def _face(row: dict[str, str], folder: Path, source: str) -> Face:
     subject = row.get("subject", "").casefold()
     # Spreadsheets turn 01 into 1 or 1.0, and one person must not become two.
     whole = re.fullmatch(r"0*(\d+)(?:[.,]0+)?", subject)
-    return Face(
-        image, None if subject in ABSENT else whole[1] if whole else subject, points, source
-    )
+    person = None if subject in ABSENT else whole[1] if whole else subject
+    return Face(image, person, points, source)
 
 
 def _number(cell: str, source: str) -> float | None:

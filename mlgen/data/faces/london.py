@@ -26,9 +26,8 @@ def checksums() -> dict[str, str]:
 
 def fetch_london() -> Path:
     """The folder that holds the set. Files that are missing or damaged are downloaded."""
-    folder = (
-        Path(os.environ.get("MLGEN_DATA_DIR") or pooch.os_cache("mlgen")).expanduser() / "london"
-    )
+    cache = os.environ.get("MLGEN_DATA_DIR") or pooch.os_cache("mlgen")
+    folder = Path(cache).expanduser() / "london"
     url = os.environ.get("MLGEN_LONDON_URL", URL).rstrip("/") + "/"
     wanted = {
         name: digest
@@ -41,9 +40,7 @@ def fetch_london() -> Path:
         try:
             source.fetch(name)
         except (OSError, ValueError) as error:
-            cause = (
-                "has the wrong checksum" if isinstance(error, ValueError) else "cannot be fetched"
-            )
+            cause = "cannot be fetched" if isinstance(error, OSError) else "has the wrong checksum"
             raise InputError(
                 f"{url}{name} {cause}; copy the .jpg and .tem files of inst/neutral_front in "
                 f"github.com/debruine/webmorphR.stim (commit {COMMIT[:7]}) into {folder}, "

@@ -126,9 +126,7 @@ def cut(
     right, left = (image.new_tensor(face.points[eye]) for eye in EYES)
     dx, dy = (left - right).tolist()
     step = math.hypot(dx, dy) / part.pupil_distance
-    landmark = (
-        (right + left) / 2 if point == "between_eyes" else image.new_tensor(face.points[point])
-    )
+    landmark = image.new_tensor(face.points[point]) if point in face.points else (right + left) / 2
     centre = landmark + part.drop * image.new_tensor([-dy, dx]) + step * image.new_tensor(shift)
     # Reading at least as finely as the photograph and then shrinking keeps aliasing out.
     fine = math.ceil(step)

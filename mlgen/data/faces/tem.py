@@ -21,13 +21,10 @@ def read_tem_files(files: list[Path]) -> list[Face]:
     for file in files:
         if file.suffix.lower() == ".tem":
             if (image := images.get(file.with_suffix(""))) is None:
-                raise InputError(
-                    f"{file} has no image of the same name; add it, or remove the file"
-                )
+                raise InputError(f"{file} has no image of the same name; add it, or remove this")
             numbered = re.match(r"(\d+)_", file.stem)
-            faces.append(
-                Face(image, numbered[1] if numbered else file.stem, _points(file), str(file))
-            )
+            person = numbered[1] if numbered else file.stem
+            faces.append(Face(image, person, _points(file), str(file)))
     return faces
 
 

@@ -76,9 +76,8 @@ class Recorded(Background):
                 f"give it patches of {shape}"
             )
         chosen = torch.randperm(len(self.patches), generator=generator)[:count]
-        patches = self.patches[chosen].to(
-            "cpu", torch.promote_types(self.patches.dtype, torch.float32)
-        )
+        dtype = torch.promote_types(self.patches.dtype, torch.float32)
+        patches = self.patches[chosen].to("cpu", dtype)
         return BackgroundSample(standardize(patches).float())
 
 

@@ -88,9 +88,8 @@ class EM:
                     if (result := self._begin_stage(parameters)) is None:
                         return
                     parameters = result.parameters
-                log_ratio, parameters, on_host = self.updates.step(
-                    parameters, self._stage(result), result
-                )
+                stage = self._stage(result)
+                log_ratio, parameters, on_host = self.updates.step(parameters, stage, result)
             # One assignment, so that an interrupt leaves a history that can be resumed.
             place = slice(len(history) - bool(result.log_ratios), None)
             result = replace(result, log_ratios=(*result.log_ratios, log_ratio), parameters=on_host)
@@ -137,9 +136,8 @@ class EM:
     def _reduced(self, reducer: Any, parameters: Parameters, chunks: Chunks | None) -> Any:
         if chunks is None:
             return None
-        return reducer(
-            *self.model.scoring(parameters.map(lambda v: v.to(chunks.device)), chunks), chunks
-        )
+        parameters = parameters.map(lambda value: value.to(chunks.device))
+        return reducer(*self.model.scoring(parameters, chunks), chunks)
 
     def _begin_stage(self, parameters: Parameters | None) -> StageResult | None:
         """The next round, stage or restart, with no iterations yet. None if all are done."""
@@ -151,9 +149,8 @@ class EM:
             following = self.stages[self.stages.index(stage) + 1 :]
             if not following:
                 if last.final is None:
-                    self.history[-1] = replace(
-                        last, final=self.updates.log_ratio(parameters, stage)
-                    )
+                    final = self.updates.log_ratio(parameters, stage)
+                    self.history[-1] = replace(last, final=final)
                 return self._begin_restart(last.restart + 1)
             stage, round_ = following[0], 0
         parameters = replace(parameters, sigmas=self._sigmas(stage, parameters))
@@ -166,14 +163,12 @@ class EM:
         data, generator = self.data, seeded(self.options.seed, 1 + restart)
         if self.options.start is None:
             registrar = partial(Registrar, self.updates.kind, self.updates.lowest)
-            templates = self.ranks.from_leader(
-                lambda: self.schedule.start(data.chunks, registrar, generator).cpu()
-            )
+            start = partial(self.schedule.start, data.chunks, registrar, generator)
+            templates = self.ranks.from_leader(lambda: start().cpu())
         else:
             templates = given_start(self.options.start, self.model.templates.shape)
-        parameters = Parameters.initial(
-            templates.to(data.chunks.device, data.chunks.dtype), self.model.poses
-        )
+        templates = templates.to(data.chunks.device, data.chunks.dtype)
+        parameters = Parameters.initial(templates, self.model.poses)
         if self.model.null is not None and data.background_sample.variances is not None:
             null = initial_component(data.background_sample.variances)
             parameters = replace(parameters, null=null.to(parameters.templates))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from mlgen.core.errors import InputError
+from mlgen.core.errors import InputError, check_range
 from mlgen.core.images.patches import PatchesLike
 from mlgen.core.memory import Memory
 from mlgen.templates.fitting.schedules import SCHEDULES
@@ -54,14 +54,16 @@ class FitOptions:
     validation: PatchesLike | None = None
 
     def __post_init__(self) -> None:
-        for key, least in {"seed": 0, "max_iter": 1, "tol": 0, "n_init": 1}.items():
-            if not (value := getattr(self, key)) >= least:
-                raise InputError(f"`{key}={value}`: give {least} or more")
-        if self.shrinkage is not None and not 0.01 <= self.shrinkage <= 1:
-            raise InputError(f"`shrinkage={self.shrinkage}`: give from 0.01 to 1")
+        for name, least in {
+            "seed": 0,
+            "max_iter": 1,
+            "tol": 0,
+            "n_init": 1,
+            "batch_size": 1,
+        }.items():
+            check_range(name, getattr(self, name), least)
+        check_range("shrinkage", self.shrinkage, 0.01, 1)
         if self.schedule is not None and self.schedule not in SCHEDULES:
             raise InputError(f"`schedule={self.schedule!r}`: choose from {', '.join(SCHEDULES)}")
         if self.kernel not in KERNELS:
             raise InputError(f"`kernel={self.kernel!r}`: choose from {', '.join(KERNELS)}")
-        if self.batch_size is not None and self.batch_size < 1:
-            raise InputError(f"`batch_size={self.batch_size}`: give 1 or more, or leave it out")

@@ -44,12 +44,8 @@ class Registrar:
     """Searches some patches for templates. A correlation counts as no less than ``lowest``."""
 
     def __init__(self, kind: type[Kernel], lowest: float, chunks: Chunks) -> None:
-        self.kernel, self.lowest, self.chunks, self.places = (
-            kind(chunks),
-            lowest,
-            chunks,
-            chunks.places,
-        )
+        self.kernel, self.lowest = kind(chunks), lowest
+        self.chunks, self.places = chunks, chunks.places
 
     def register(self, templates: Tensor) -> Registration:
         chunks, results = self.chunks, []
@@ -73,9 +69,8 @@ class Registrar:
             members = one_hot(choice[:, 0], len(templates)).double()
             poses = Placements(*(value.gather(1, choice) for value in vars(current.where).values()))
             cuts = self.cuts(_moved(poses, moves))
-            frames = standardize(
-                torch.einsum("nm,ngchw->mgchw", members * current.correlation, cuts)
-            )
+            weights = members * current.correlation
+            frames = standardize(torch.einsum("nm,ngchw->mgchw", weights, cuts))
 
             merit = self.register(frames.flatten(0, 1)).merit.unflatten(1, frames.shape[:2])
             totals = torch.einsum("nm,nmg->mg", members, merit)

@@ -52,9 +52,8 @@ class TrainingSet:
             self.given, maps = self._without(self.given, flat), self._without(maps, flat)
         self.n_flat = len(every) - len(self.given)
         self.chunks = model.chunks_of(maps, options.chunk_size, options.memory)
-        cells = (
-            model.extractor.cell_sizes(self.given) * self.given.saved_sizes() / self.given.sizes()
-        )
+        gains = self.given.saved_sizes().double() / self.given.sizes()
+        cells = model.extractor.cell_sizes(self.given) * gains
         tall, wide = cells.median(0).values.tolist()
         model.box_size = model.size[0] * tall, model.size[1] * wide
 
@@ -90,9 +89,7 @@ class TrainingSet:
     def _flat(self, patches: Patches) -> Tensor:
         flat, wanted = patches.flat(), len(self.model.templates)
         if not (left := int((~flat).sum())):
-            raise InputError(
-                "every patch is flat, so there is nothing to learn; check the `patches`"
-            )
+            raise InputError("every patch is flat, so there is nothing to learn; check `patches`")
         if left < wanted:
             raise InputError(
                 f"`n_templates={wanted}`, but there are only {left} "

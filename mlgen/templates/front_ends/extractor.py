@@ -121,11 +121,8 @@ class Extractor(nn.Module):
     def cell_sizes(self, patches: Patches) -> Tensor:
         """(N, 2) a cell's height and width, in each patch's own pixels."""
         sizes = patches.sizes().double()
-        return (
-            self.stride
-            * sizes
-            / (sizes.new_tensor(self.resize.resolution) if self.resize else sizes)
-        )
+        resized = sizes.new_tensor(self.resize.resolution) if self.resize else sizes
+        return self.stride * sizes / resized
 
     def for_windows(self, cells: Size, patch_size: Size) -> tuple["Extractor", Shape]:
         """For the part of a patch that a template covers: its extractor, and its shape."""

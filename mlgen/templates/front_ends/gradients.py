@@ -80,11 +80,8 @@ class Gradients(nn.Module):
         votes = torch.cat([dx, dy, length], 1).flatten(2).mT @ self.votes.float()
         votes = votes.relu_().unflatten(1, images.shape[2:]).movedim(3, 1)
         cells = conv2d(votes, self.blur.float(), None, CELL, 3 - CELL // 2, groups=DIRECTIONS)
-        cells = (
-            cells.unflatten(0, (-1, images.shape[1])).flatten(1, 2)
-            if images.shape[1] > 1
-            else cells
-        )
+        if images.shape[1] > 1:
+            cells = cells.unflatten(0, (-1, images.shape[1])).flatten(1, 2)
         energy = cells.sum(1, keepdim=True).square()
         energy = _local_mean(energy, NEAR) + FAR_SHARE * _local_mean(energy, FAR)
         # The root evens out strong and weak edges. Its slope at zero is kept finite.

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from mlgen.core.errors import InputError
+from mlgen.core.errors import InputError, check_size
 from mlgen.core.images.patches import Size, format_size
 from mlgen.core.images.resizing import area_shares, resize
 
@@ -18,11 +18,7 @@ class Resize(nn.Module):
 
     def __init__(self, resolution: Sequence[int]) -> None:
         super().__init__()
-        if len(resolution) != 2 or min(resolution) < 2:
-            raise InputError(
-                f"`resolution={list(resolution)}`: give [height,width], each 2 or more"
-            )
-        self.resolution: Size = int(resolution[0]), int(resolution[1])
+        self.resolution = check_size("resolution={}", resolution)
 
     def forward(self, pixels: Tensor) -> Tensor:
         dtype = torch.promote_types(pixels.dtype, torch.float32)

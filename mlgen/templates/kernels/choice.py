@@ -17,9 +17,8 @@ MAX_FUSED_POSES = 2**24  # as many as float32 can number
 def choose_kernel(name: str, chunks: Chunks) -> type[Kernel]:
     on_cpu = chunks.device.type == "cpu"
     places = max(math.prod(chunks.places.count(group.size)) for group in chunks.patches.groups)
-    can_fuse = (
-        chunks.dtype == torch.float32 and places * len(chunks.places.warps.boxes) <= MAX_FUSED_POSES
-    )
+    poses = places * len(chunks.places.support)
+    can_fuse = chunks.dtype == torch.float32 and poses <= MAX_FUSED_POSES
     if name == "fused" and not can_fuse:
         raise InputError(
             f"`kernel='fused'` takes float32 models, and up to {MAX_FUSED_POSES:,} poses in a "
@@ -33,9 +32,7 @@ def choose_kernel(name: str, chunks: Chunks) -> type[Kernel]:
 
         return CpuKernel
     if not find_spec("triton"):
-        raise InputError(
-            "`kernel='fused'` needs Triton on a GPU; install it, or use `kernel='auto'`"
-        )
+        raise InputError("`kernel='fused'` needs Triton on a GPU; install it, or use auto")
     from mlgen.templates.kernels.cuda.kernel import CudaKernel
 
     return CudaKernel

@@ -124,8 +124,9 @@ class TemplateMixture(StoredMixture):
     def chunks_of(self, maps: Patches, chunk_size: int | None, memory: Memory | None) -> Chunks:
         count, depth = self.templates.shape[:2]
         places = Places(self.warps.to(self.templates.device), depth, maps.smallest)
-        dtype = torch.promote_types(self.templates.dtype, torch.float32)
-        return Chunks(maps, places, count, dtype, chunk_size, memory or Memory()).checked()
+        return Chunks(
+            maps, places, count, self.score_dtype, chunk_size, memory or Memory()
+        ).checked()
 
     def scoring(
         self, parameters: Parameters, chunks: Chunks, features_only: bool = False
@@ -169,9 +170,8 @@ class TemplateMixture(StoredMixture):
         device: torch.device | None = None,
     ) -> Calibration:
         """Count false alarms on photographs that lack the thing; left out, the bundled ones."""
-        self.calibration = calibrate(
-            self.scanner(device), photographs_for(photographs, self.channels)
-        )
+        source = photographs_for(photographs, self.channels)
+        self.calibration = calibrate(self.scanner(device), source)
         return self.calibration
 
     def scanner(self, device: torch.device | None = None) -> Scanner:
@@ -187,17 +187,14 @@ class TemplateMixture(StoredMixture):
 
         They are exact under ``IID`` with no front end, and otherwise approximate.
         """
-        generator, (extractor, shape) = (
-            seeded(seed),
-            self.extractor.for_windows(self.size, self.patch_size),
-        )
+        extractor, shape = self.extractor.for_windows(self.size, self.patch_size)
+        generator = seeded(seed)
         patches = draw_backgrounds(self.background, n, shape, generator)
         chosen, wanted = self.draw_features(n, generator)
         templates = self.templates.cpu().double()[chosen]
         if self.means is not None:
-            samples = blend_with_means(
-                patches, self.means.cpu()[chosen], templates, wanted, extractor
-            )
+            means = self.means.cpu()[chosen]
+            samples = blend_with_means(patches, means, templates, wanted, extractor)
         else:
             samples = project(extractor(patches), templates[:, None], wanted[:, None])
             samples = extractor.resize.lift(patches, samples) if extractor.resize else samples
@@ -233,12 +230,8 @@ class TemplateMixture(StoredMixture):
         self, patches: Patches, chunk_size: int | None = None, memory: Memory | None = None
     ) -> tuple[Tensor, Tensor]:
         with torch.no_grad():
-            best, extractor = (
-                best_matches(*self.pipeline(patches, chunk_size, memory)),
-                self.extractor,
-            )
-        where = best.zoomed(best.x.new_full((1, 2), extractor.stride))
+            best = best_matches(*self.pipeline(patches, chunk_size, memory))
+        where = best.zoomed(best.x.new_full((1, 2), self.extractor.stride))
         resized = patches.map(self.resize) if self.resize else patches
-        return cut_at(resized, where, extractor.pixels(self.size))[:, 0].to(
-            best.log_ratio.dtype
-        ), best.template
+        cuts = cut_at(resized, where, self.extractor.pixels(self.size))[:, 0]
+        return cuts.to(best.log_ratio.dtype), best.template

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from mlgen.core.devices import resolve_device, upload
-from mlgen.core.errors import InputError
+from mlgen.core.errors import InputError, check_range
 from mlgen.core.guest import as_guest
 from mlgen.core.images.patches import Patches, PatchesLike, format_size
 from mlgen.core.images.storage import batches
-from mlgen.core.memory import Memory, check_chunk_size
+from mlgen.core.memory import Memory
 from mlgen.core.seeds import seeded
 from mlgen.templates.backgrounds.interface import Background, draw_for_fitting
 from mlgen.templates.models.copula import N_KNOTS, GaussianCopula
@@ -77,13 +77,10 @@ class PrincipalTemplates(TemplateModel):
         self, patches: PatchesLike, chunk_size: int | None = None, memory: Memory | None = None
     ) -> Matches:
         """There is one component and one pose, so only ``log_ratio`` says anything."""
-        patches, dtype = (
-            self.read(patches),
-            torch.promote_types(self.templates.dtype, torch.float32),
-        )
+        patches = self.read(patches)
         features = self._features(patches, chunk_size, memory)
         pairs = patches.gather(torch.stack([self._log_ratios(s), s[:, 0]], 1) for s in features)
-        log_ratio, first = pairs[:, 0].to(dtype), pairs[:, 1]
+        log_ratio, first = pairs[:, 0].to(self.score_dtype), pairs[:, 1]
         zeros = torch.zeros_like(log_ratio, dtype=torch.float64)
         y, x = (zeros + (side - 1) / 2 for side in self.size)
         return Matches(zeros + 1, zeros, x, y, zeros.bool(), zeros.long(), first, log_ratio)
@@ -93,7 +90,7 @@ class PrincipalTemplates(TemplateModel):
     ) -> Iterator[Tensor]:
         device = self.templates.device
         require_size(patches, self.size)
-        check_chunk_size(chunk_size)
+        check_range("chunk_size", chunk_size, 1)
         if not len(patches):
             yield self.templates.new_zeros(0, len(self.templates), dtype=torch.float64)
             return
@@ -113,7 +110,7 @@ class PrincipalTemplates(TemplateModel):
             # over. A negative is as unlike the background as the thing is, so that evidence fades.
             decline = (density.log_marginals(features) - density.log_marginals(held))[:, 0]
             ratios = ratios + ratios.clamp(min=0) * decline.expm1() + decline
-        return ratios.to(torch.promote_types(self.templates.dtype, torch.float32))
+        return ratios.to(self.score_dtype)
 
     @as_guest
     @torch.no_grad()

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from mlgen.core.errors import InputError
+from mlgen.core.errors import check_range
 from mlgen.core.images.patches import Patches, Shape
 from mlgen.core.images.ranges import IMAGE
 from mlgen.templates.backgrounds.interface import Background
@@ -20,8 +20,7 @@ def draw_backgrounds(
     background: Background, n: int, shape: Shape, generator: torch.Generator
 ) -> Tensor:
     """(n, C, H, W) float64 patches. A background that has fewer repeats them."""
-    if not 1 <= n <= MAX_SAMPLE_NUMBERS // math.prod(shape):
-        raise InputError(f"`n={n}`: give from 1 to {MAX_SAMPLE_NUMBERS // math.prod(shape):,}")
+    check_range("n", n, 1, MAX_SAMPLE_NUMBERS // math.prod(shape))
     patches = background.sample(n, shape, generator).patches
     return patches[torch.arange(n) % len(patches)].double()
 

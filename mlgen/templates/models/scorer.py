@@ -52,9 +52,8 @@ class Scorer(nn.Module):
         if patches.shape[1:] != self.shape:
             raise InputError(f"this scorer takes batches of {format_size(self.shape)}")
         with nullcontext() if torch.compiler.is_compiling() else plain_torch():
-            pixels, anchors = self.places.frame(
-                stretch(self.extractor(patches)).float(), self.count
-            )
+            maps = stretch(self.extractor(patches)).float()
+            pixels, anchors = self.places.frame(maps, self.count)
             chunk = replace(self.chunk(), pixels=pixels, anchors=anchors)
             return Terms(self.score(), self.posed(), chunk).log_ratios()
 

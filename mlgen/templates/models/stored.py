@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from mlgen.core.errors import InputError
+from mlgen.core.errors import InputError, check_range
 from mlgen.core.images.patches import Size
 from mlgen.templates.front_ends.extractor import Extractor
 from mlgen.templates.front_ends.gradients import Gradients
@@ -63,11 +63,8 @@ class StoredMixture(TemplateModel):
         if isinstance(front_end, Resize):
             front_end, resize = None, front_end
         if variance and (front_end, resize) != (None, None):
-            raise InputError(
-                "`variance` works on plain pixels; leave `front_end` and `resolution` out"
-            )
-        if channels is not None and channels < 1:
-            raise InputError("`channels` must be 1 or more")
+            raise InputError("`variance` does not work with a `front_end` or a `resolution`")
+        check_range("channels", channels, 1)
         extractor = Extractor.probed(front_end, resize, channels)
         depth = len(extractor.probe())
         super().__init__(n_templates, size, extractor.channels, depth, one_sided)
@@ -149,15 +146,9 @@ class StoredMixture(TemplateModel):
 
     @classmethod
     def _shaped_by(cls, config: dict[str, Any], front_end: nn.Module | None) -> Self:
-        plain = {
-            key: config[key] for key in ("n_templates", "size", "channels", "variance", "one_sided")
-        }
-        return cls(
-            **plain,
-            poses=Poses(**config["poses"]),
-            front_end=front_end,
-            resize=_resize_from(config),
-        )
+        plain = {k: config[k] for k in ("n_templates", "size", "channels", "variance", "one_sided")}
+        poses, resize = Poses(**config["poses"]), _resize_from(config)
+        return cls(**plain, poses=poses, front_end=front_end, resize=resize)
 
     def _front_end_config(self) -> dict[str, Any] | None:
         kind, extractor = type(self.front_end), self.extractor

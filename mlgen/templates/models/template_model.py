@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from mlgen.core.configured import ConfiguredModule
 from mlgen.core.devices import refuse_mps
-from mlgen.core.errors import InputError
+from mlgen.core.errors import InputError, check_range, check_size
 from mlgen.core.images.forms import Reader
 from mlgen.core.images.patches import Patches, PatchesLike, Size, as_patches, format_size
 from mlgen.core.images.pictures import encoded, image_grid
@@ -40,13 +40,9 @@ class TemplateModel(ConfiguredModule):
     ) -> None:
         super().__init__()
         self.channels, self.one_sided = channels, bool(one_sided)
-        if n_templates < 1 or channels < 1:
-            raise InputError(
-                f"`{'n_templates' if n_templates < 1 else 'channels'}` must be 1 or more"
-            )
-        if not isinstance(size, Sequence) or len(size) != 2 or min(size) < 2:
-            raise InputError(f"`size={size}`: give [height,width], each 2 or more")
-        self.size: Size = (int(size[0]), int(size[1]))
+        check_range("n_templates", n_templates, 1)
+        check_range("channels", channels, 1)
+        self.size = check_size("size={}", size)
         if n_templates * depth * self.size[0] * self.size[1] > MAX_TEMPLATE_NUMBERS:
             raise InputError(
                 f"{n_templates} templates of {format_size(size)} take more than "
@@ -57,11 +53,14 @@ class TemplateModel(ConfiguredModule):
         self.metadata: dict[str, Any] = {}
 
     @property
+    def score_dtype(self) -> torch.dtype:
+        return torch.promote_types(self.templates.dtype, torch.float32)
+
+    @property
     def reader(self) -> Reader:
         is_direct = self.channels == self.templates.shape[1]
-        return Reader(
-            self.channels, min(self.size[1], Reader.narrowest) if is_direct else Reader.narrowest
-        )
+        narrowest = min(self.size[1], Reader.narrowest) if is_direct else Reader.narrowest
+        return Reader(self.channels, narrowest)
 
     def read(self, patches: PatchesLike) -> Patches:
         """Images in any form, with the channels that this model takes."""
@@ -71,9 +70,7 @@ class TemplateModel(ConfiguredModule):
     def read_for_fitting(self, patches: PatchesLike) -> Patches:
         groups = patches.groups if isinstance(patches, Patches) else []
         if self.channels == 1 and (kept := max([g.channels for g in groups], default=1)) > 1:
-            raise InputError(
-                f"the patches were read in colour, so give the model `channels={kept}`"
-            )
+            raise InputError(f"the patches were read in colour; give the model `channels={kept}`")
         (given := self.read(patches)).check_finite()
         if not len(given):
             raise InputError("there are no patches; pass at least one")

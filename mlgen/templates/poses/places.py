@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -63,9 +64,8 @@ class Axis:
         """(J, 2) pixels lost before and after. Both ends are lost only in short patches."""
         amounts = range(self.overhang + 1)
         excess = self.canvas - self.smallest
-        return np.array(
-            [(a, b) for a in amounts for b in amounts if a == 0 or b == 0 or a + b <= excess]
-        )
+        pairs = product(amounts, amounts)
+        return np.array([(a, b) for a, b in pairs if a == 0 or b == 0 or a + b <= excess])
 
     def kept(self) -> np.ndarray:
         """(V, J, canvas) which canvas pixels survive each trim."""
@@ -111,9 +111,8 @@ class Places:
             Axis(warps.size[i], warps.canvas[i], boxes[:, i], poses.overhang, poses.shifts, side)
             for i, side in enumerate(smallest)
         ]
-        self.kept = [
-            upload(torch.tensor(a.kept()[:, None]).double(), self.device) for a in self.axes
-        ]
+        kept = (torch.tensor(axis.kept()[:, None]).double() for axis in self.axes)
+        self.kept = [upload(each, self.device) for each in kept]
         self.support = warps.support[:, None].expand(-1, channels, -1, -1)
         self.overlap_counts = self.sum_over_overlaps(self.support[:, None]).clamp(min=1)
 
@@ -128,9 +127,8 @@ class Places:
         """Add each of (V, M, J) values to its overlap's box; broadcasts to (V, M, C, *canvas)."""
         if not self.rows.overhang:
             return values[..., None, None]
-        return (self.kept[0].mT @ values.unflatten(2, (len(self.rows.trims), -1)) @ self.kept[1])[
-            :, :, None
-        ]
+        grid = values.unflatten(2, (len(self.rows.trims), -1))
+        return (self.kept[0].mT @ grid @ self.kept[1])[:, :, None]
 
     def support_pixels(self) -> tuple[np.ndarray, ...]:
         """The warp, channel, row and column of every pixel in a warp's support."""

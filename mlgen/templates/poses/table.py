@@ -51,9 +51,8 @@ class Poses:
             raise InputError(f"`scales` and `rotations` make over {MAX_WARPS} warps; give fewer")
         if self.overhang < 0 or self.overhang != int(self.overhang):
             raise InputError(f"`overhang={self.overhang}`: give a whole number, 0 or more")
-        vars(self).update(
-            overhang=int(self.overhang), shifts=bool(self.shifts), mirror=bool(self.mirror)
-        )
+        vars(self).update(shifts=bool(self.shifts), mirror=bool(self.mirror))
+        vars(self).update(overhang=int(self.overhang))
 
     @classmethod
     def nose(cls) -> "Poses":

@@ -68,6 +68,7 @@ def _piece(image: Tensor, side: int, generator: torch.Generator) -> Tensor:
     zoom = max(0.5**zoom, min(1.0, side / max(image.shape[1:])))
     wide = round(side / zoom)
     top, left = (
-        int(u * max(0, n - wide)) for u, n in zip((down, across), image.shape[1:], strict=True)
+        int(down * max(0, image.shape[1] - wide)),
+        int(across * max(0, image.shape[2] - wide)),
     )
     return View.of(image[:, top : top + wide, left : left + wide], (zoom, zoom)).pixels

@@ -70,10 +70,8 @@ class Detections:
         cos, sin = self.rotation.deg2rad().cos()[:, None], self.rotation.deg2rad().sin()[:, None]
         across = self.width[:, None] * self.x.new_tensor([-0.5, 0.5, 0.5, -0.5])
         down = self.height[:, None] * self.x.new_tensor([-0.5, -0.5, 0.5, 0.5])
-        x, y = (
-            self.x[:, None] + cos * across + sin * down,
-            self.y[:, None] - sin * across + cos * down,
-        )
+        x = self.x[:, None] + cos * across + sin * down
+        y = self.y[:, None] - sin * across + cos * down
         return torch.stack([x, y], 2)
 
     def picture(self) -> Image.Image:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from mlgen.core.errors import InputError
+from mlgen.core.errors import InputError, check_range
 from mlgen.templates.poses.table import PoseTable, distinct_turns
 
 SCALES_PER_OCTAVE = 4
@@ -45,10 +45,8 @@ class Scan:
             if not 0 < len(angles) <= MAX_ROTATIONS or not all(map(math.isfinite, angles)):
                 raise InputError(f"`rotations`: give 1 to {MAX_ROTATIONS} finite angles")
             object.__setattr__(self, "rotations", distinct_turns(angles))
-        if not 0 <= self.overlap <= 1:
-            raise InputError(f"`overlap={self.overlap}`: give a share from 0 to 1")
-        if self.tile is not None and self.tile < 8:
-            raise InputError(f"`tile={self.tile}`: give 8 or more, or leave it out")
+        check_range("overlap", self.overlap, 0, 1)
+        check_range("tile", self.tile, 8)
 
     def table(self, trained: PoseTable) -> PoseTable:
         """On an axis that is left out, a pose has the prior of the nearest trained one.

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import product
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -43,18 +44,11 @@ class Scanner:
         extractor: Extractor,
         box: tuple[float, float],
     ) -> None:
-        self.parameters, self.trained, self.extractor, self.box = (
-            parameters,
-            trained,
-            extractor,
-            box,
-        )
+        self.parameters, self.trained = parameters, trained
+        self.extractor, self.box, self.device = extractor, box, parameters.templates.device
         reach = 1 if extractor.is_linear else float(extractor.probe().std())
         self.correlator = Correlator(parameters.templates, reach=min(1, reach / NOISE_DEVIATION))
-        self.window, self.device = (
-            extractor.pixels(self.correlator.size),
-            parameters.templates.device,
-        )
+        self.window = extractor.pixels(self.correlator.size)
         self.count = self.correlator.templates.new_tensor(parameters.templates[0].numel())
         self.log_prior = window_log_priors(self.count, torch.ones_like(self.count))
 
@@ -89,20 +83,16 @@ class Scanner:
         ratio, template, correlation, row, x, y = peaks.T
         scale, rotation, mirrored = peaks.new_tensor(table.rows)[row.long()].T
         box = x, y, self.box[1] * scale, self.box[0] * scale
-        every = Detections(
-            ratio, template.long(), scale, rotation, *box, correlation, mirrored.bool()
-        )
+        what = template.long(), scale, rotation
+        every = Detections(ratio, *what, *box, correlation, mirrored.bool())
         return every[nms(every.boxes, ratio, scan.overlap)], tried
 
     def _views(self, image: Tensor, table: PoseTable) -> Iterator[tuple[Layer, View, int]]:
         for layer in layers_of(image):
             at_zoom = lru_cache(1)(partial(View.of, upload(layer.pixels, self.device)))
             for row, (scale, angle, flip) in enumerate(table.rows):
-                yield (
-                    layer,
-                    replace(at_zoom(self.zoom(scale)), rotation=angle, mirrored=bool(flip)),
-                    row,
-                )
+                upright = at_zoom(self.zoom(scale))
+                yield layer, replace(upright, rotation=angle, mirrored=bool(flip)), row
 
     def _tiles(
         self, layer: Layer, view: View, tile: int | None
@@ -132,15 +122,11 @@ class Scanner:
                     inside &= upload(holding == is_wanted, self.device)
             if not (count := int(inside[1:-1, 1:-1].sum())):
                 continue
-            extent = [
-                (len(a) + side - 1 + 2 * margin) * stride
-                for a, side in zip((v, u), size, strict=True)
-            ]
+            extent = self.extractor.pixels((np.add(inside.shape, size) - 1 + 2 * margin).tolist())
             corner = [(span.start - 1 - margin) * stride for span in (rows, columns)]
             maps = self.extractor.dense(view.tile(corner, extent))[0].float()
-            correlations, textured = self.correlator(
-                maps[:, margin : -margin or None, margin : -margin or None]
-            )
+            core = slice(margin, -margin or None)
+            correlations, textured = self.correlator(maps[:, core, core])
             yield correlations, inside & textured, (v, u), count
 
     def _peaks(

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from mlgen.core.devices import upload
-from mlgen.core.errors import InputError
+from mlgen.core.errors import InputError, check_range
 from mlgen.core.images.patches import Patches, Size, SizeGroup, format_size
 from mlgen.core.images.ranges import stretch_losslessly
-from mlgen.core.memory import Memory, check_chunk_size
+from mlgen.core.memory import Memory
 from mlgen.templates.poses.places import Axis, Places
 
 # What torch needs for each number of a chunk's windows and scores, with its temporaries.
@@ -117,10 +117,8 @@ class Chunks:
 
     def kept_bytes(self, size: Size) -> int:
         """What one patch takes in a chunk, with its windows' moments."""
-        (down, across), (warps, channels, height, width) = (
-            self.places.count(size),
-            self.places.support.shape,
-        )
+        down, across = self.places.count(size)
+        warps, channels, height, width = self.places.support.shape
         frame = (down + height - 1) * (across + width - 1)
         return self.dtype.itemsize * ((channels + 1) * frame + (1 + 2 * warps) * down * across)
 
@@ -148,9 +146,8 @@ class Chunks:
         def tensor(array: np.ndarray, dtype: torch.dtype = self.dtype) -> Tensor:
             return upload(torch.as_tensor(array, dtype=dtype), self.device)
 
-        pixels, anchors, inside, gains = (
-            torch.cat(p, -1).contiguous() for p in zip(*parts, strict=True)
-        )
+        joined = (torch.cat(same, -1).contiguous() for same in zip(*parts, strict=True))
+        pixels, anchors, inside, gains = joined
         return Chunk(
             *(pixels, anchors, inside, gains),
             size_members=tensor(np.eye(len(examples))[:, members.ravel()]),
@@ -167,7 +164,7 @@ class Chunks:
         return self.places.support.to(self.dtype).contiguous()
 
     def checked(self) -> "Chunks":
-        check_chunk_size(self.chunk_size)
+        check_range("chunk_size", self.chunk_size, 1)
         places, first = self.places, self.patches.groups[0]
         for group in self.patches.groups:
             name = f"{self.patches.name(group)} ({format_size(group.size)})"

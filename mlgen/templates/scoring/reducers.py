@@ -100,12 +100,8 @@ def best_matches(score: Score, posed: PosedTemplates, chunks: Chunks) -> Matches
         terms = Terms(score, posed, chunk)
         best, whole = terms.log_joint.flatten(0, 3).argmax(0), terms.summed()[0]
         correlation = terms.correlations.flatten(0, 3).gather(0, best[None])[0]
-        columns = (
-            *unravel(best, terms.log_joint.shape[:4]),
-            correlation,
-            whole.log_ratio,
-            whole.share,
-        )
+        pose = unravel(best, terms.log_joint.shape[:4])
+        columns = *pose, correlation, whole.log_ratio, whole.share
         return torch.stack([column.double() for column in columns], 1)
 
     columns = chunks.patches.gather(map(row, chunks)).T

@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,10 +47,8 @@ class Score:
             offsets = offsets - background_log_density(0.0, deviations)
             curvatures = 0.5 / deviations**2
         dtype = torch.promote_types(parameters.templates.dtype, torch.float32)
-        priors, offsets, rates, curvatures = (
-            v.to(dtype) for v in (priors, offsets, exact.rates, curvatures)
-        )
-        return cls(priors, offsets, rates, curvatures, lowest, parameters.null)
+        priors, offsets, curvatures = (v.to(dtype) for v in (priors, offsets, curvatures))
+        return cls(priors, offsets, exact.rates.to(dtype), curvatures, lowest, parameters.null)
 
     def __call__(
         self, correlations: Tensor, counts: Tensor, log_priors: Tensor
@@ -62,11 +59,10 @@ class Score:
             counts: k, for each window.
             log_priors: from ``window_log_priors``.
         """
-        offsets, rates, curvatures = (
-            v[..., None, None, None] for v in (self.offsets, self.rates, self.curvatures)
-        )
-        gains = correlations.clamp(min=self.lowest).mul_(curvatures * counts).add_(rates)
-        return (gains * correlations).add_(offsets + log_priors), gains
+        each = (..., None, None, None)  # window
+        gains = correlations.clamp(min=self.lowest).mul_(self.curvatures[each] * counts)
+        gains += self.rates[each]
+        return (gains * correlations).add_(self.offsets[each] + log_priors), gains
 
     def part(self, warp: int, templates: slice) -> "Score":
         own = {"offsets": self.offsets[warp, templates], "rates": self.rates[templates]}
@@ -74,16 +70,16 @@ class Score:
 
     def in_reach(self, fits: Tensor) -> Tensor:
         """(n, M) the prior of the warps that (n, V) patches fit. They share all of it."""
-        return fits @ self.priors.to(fits)
+        return fits @ self.priors.to(fits.dtype)
 
     def unfit_draws(self, fits: Tensor, counts: Tensor) -> Tensor:
         """(V, M) expected draws of warps that did not fit, beside the (n, M) ones that did."""
         return self.priors * ((1 - fits).T @ (counts / self.in_reach(fits)))
 
 
-def window_log_priors(counts: Tensor | np.ndarray, places: Tensor | np.ndarray) -> Tensor:
+def window_log_priors(counts: Tensor, places: Tensor) -> Tensor:
     """``-log(k) / 2 - log(P)``"""
-    return -0.5 * torch.as_tensor(counts).log() - torch.as_tensor(places).log()
+    return -0.5 * counts.log() - places.log()
 
 
 def lowest_correlation(one_sided: bool) -> float:

@@ -34,12 +34,7 @@ class Statistics:
 @torch.no_grad()
 def statistics_of(terms: Terms) -> Statistics:
     """The terms' tensors are used up."""
-    score, chunk, windows, correlations = (
-        terms.score,
-        terms.chunk,
-        terms.windows,
-        terms.correlations,
-    )
+    score, chunk, windows = terms.score, terms.chunk, terms.windows
     whole, shares, totals = terms.summed()
     scales = ((1 - whole.share) / totals).expand_as(chunk.anchors).contiguous()
     responsibilities = shares.mul_(scales)
@@ -52,10 +47,10 @@ def statistics_of(terms: Terms) -> Statistics:
 
     slopes = torch.add(-score.rates.view(-1, 1, 1, 1), terms.gains, alpha=2, out=terms.gains)
     slopes *= responsibilities
-    correlation_sums = responsibilities.mul_(correlations).flatten(2).sum(2).sum(0)
+    correlation_sums = responsibilities.mul_(terms.correlations).flatten(2).sum(2).sum(0)
 
     spare = responsibilities
-    alignment = windows.sum_by_overlap(correlations.mul_(slopes), chunk)
+    alignment = windows.sum_by_overlap(terms.correlations.mul_(slopes), chunk)
     mass = windows.sum_by_overlap(torch.abs(slopes, out=spare), chunk)
     slopes *= terms.factors
     torch.mul(slopes, windows.sums / windows.counts, out=spare)

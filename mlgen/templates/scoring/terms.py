@@ -25,9 +25,8 @@ class Terms:
         self.windows = windows = cut_windows(chunk)
         self.correlations, self.factors = correlate(posed, windows)
         places = windows.allowed.to(windows.counts.dtype).sum((2, 3), keepdim=True)
-        log_priors = window_log_priors(windows.counts, places).masked_fill(
-            ~windows.allowed, -torch.inf
-        )
+        log_priors = window_log_priors(windows.counts, places)
+        log_priors.masked_fill_(~windows.allowed, -torch.inf)
         self.log_joint, self.gains = score(self.correlations, windows.counts, log_priors)
         if chunk.fits is not None:
             lost = score.in_reach(chunk.fits.T).log().T[:, None, None]

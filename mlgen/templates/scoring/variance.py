@@ -97,9 +97,8 @@ def add_component(
     allowed, variance = variance >= 0, variance.clamp(min=floor)
     logs, above = variance.log(), variance > floor
     normal = (logs - null.log_mean) * null.log_precision
-    terms = (null.offset + logs + 0.5 * normal**2 - null.rate * variance).where(
-        above, null.floor_term
-    )
+    terms = null.offset + logs + 0.5 * normal**2 - null.rate * variance
+    terms = terms.where(above, null.floor_term)
     terms, variance = terms.where(allowed, -torch.inf), variance.where(above, null.floor_variance)
     own = null.log_weight + terms.logsumexp(0) - allowed.sum(0).log()
     total = torch.logaddexp(own, mixture + null.log_rest)

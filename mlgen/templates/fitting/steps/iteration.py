@@ -30,11 +30,8 @@ class Updates:
         self, data: TrainingSet, options: FitOptions, ranks: Ranks, stages: Sequence[Stage]
     ) -> None:
         model, chunks = self.model, self.chunks = data.model, data.chunks
-        self.seed, self.ranks, self.lowest = (
-            options.seed,
-            ranks,
-            lowest_correlation(model.one_sided),
-        )
+        self.seed, self.ranks = options.seed, ranks
+        self.lowest = lowest_correlation(model.one_sided)
         self.moment: SecondMoment | None = None
         if any(stage.exact for stage in stages):
             check_poses(model.poses, model.extractor.whitens)
@@ -115,9 +112,7 @@ class Updates:
                 "give some tens of patches for each template"
             )
         if count < self.ranks.count:
-            raise InputError(
-                f"{self.ranks.count} processes cannot share {count} patches; use fewer"
-            )
+            raise InputError(f"{self.ranks.count} processes cannot share {count} patches")
         if not self.ranks.agree([(len(group), group.size) for group in chunks.patches.groups]):
             raise InputError("the processes have different patches; give all of them to each")
 

@@ -95,9 +95,8 @@ def template_gradient(templates: Tensor, statistics: Statistics, places: Places)
     old = pose_canvases(centred.mul_(inverse), places)
     radial = statistics.alignment * old.inverse_norms**2
     # A warp's mean and norm over each overlap follow its pixels, which makes this tangent.
-    posed = statistics.pull.reshape_as(centred) - places.paint_overlaps(
-        statistics.pull_means - radial * old.means
-    )
+    means = places.paint_overlaps(statistics.pull_means - radial * old.means)
+    posed = statistics.pull.reshape_as(centred) - means
     posed.addcmul_(places.paint_overlaps(radial), old.canvases, value=-1)
     gradient = places.warps.transposed(posed * inverse)
     return Gradient(gradient, posed, old, (energy * inverse).flatten(2))

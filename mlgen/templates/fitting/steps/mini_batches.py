@@ -40,9 +40,8 @@ def blend(old: Parameters, new: Parameters, step: float, may_negate: bool = True
     # Under the published score, the batch may have negated a template, with its rate.
     signs = torch.where(((old.templates * new.templates).sum(IMAGE) < 0) & may_negate, -1, 1)
     means = torch.lerp(mean_correlation(old.rates), signs * mean_correlation(new.rates), steps)
-    templates = torch.lerp(
-        old.templates, signs.view(-1, 1, 1, 1) * new.templates, steps.view(-1, 1, 1, 1)
-    )
+    signed = signs.view(-1, 1, 1, 1) * new.templates
+    templates = torch.lerp(old.templates, signed, steps.view(-1, 1, 1, 1))
     null = old.null
     if null is not None and new.null is not None:
         weight = torch.lerp(null[0], new.null[0], step)

@@ -10,6 +10,7 @@ first is the *head*. Each row of a support then ends in a *gap*: one more pixel,
 from typing import NamedTuple
 
 import numpy as np
+from torch import from_numpy
 
 from mlgen.core.images.patches import Size
 from mlgen.templates.kernels.cpu.vectors import LANES, SPAN, TILE
@@ -124,7 +125,9 @@ def geometry_of(places: Places, support: Support, size: Size) -> Geometry:
         anchors=position(windows.anchor_y, windows.anchor_x),
         overlaps=windows.overlap.astype(np.int32),
         counts=windows.counts.astype(np.float32),
-        log_priors=window_log_priors(windows.counts, windows.places).float().numpy(),
+        log_priors=window_log_priors(from_numpy(windows.counts), from_numpy(windows.places))
+        .float()
+        .numpy(),
         window_heads=_heads(starts, np.arange(len(starts)), warp, n_warps, span),
         pixel_bounds=np.append(slots, support.length)[np.searchsorted(owner, every_warp)],
         offsets=with_gaps,

@@ -37,9 +37,8 @@ class CudaKernel(TorchKernel):
         super().__init__(chunks)
         self.lanes = min(MAX_LANES, max(16, 2 ** math.ceil(math.log2(chunks.n_templates))))
         self.blocks = -(-chunks.n_templates // self.lanes)
-        self.segments = kept_within(
-            chunks.memory.half(torch.device("cpu")), partial(segments_of, chunks.places)
-        )
+        budget = chunks.memory.half(torch.device("cpu"))
+        self.segments = kept_within(budget, partial(segments_of, chunks.places))
         self._work: list[Work] | None = None
 
         warp, *pixel = chunks.places.support_pixels()
@@ -125,27 +124,21 @@ class CudaKernel(TorchKernel):
         totals = peaks.new_empty(grid[0], 5, self.blocks * self.lanes)
         pulls = peaks.new_zeros(grid[0], self.n_pixels if pull else 1, totals.shape[2])
         with self._current():
-            programs.add_up[grid](
-                *inputs, peaks, scales, totals, pulls, *sizes, pull, num_warps=WARPS
-            )
+            outputs = peaks, scales, totals, pulls
+            programs.add_up[grid](*inputs, *outputs, *sizes, pull, num_warps=WARPS)
 
         def joined(values: Tensor, column: int, rows: int) -> Tensor:
             """In float64, the order of these additions does not reach the float32 model."""
             values = values[..., : self.chunks.n_templates].double()
-            return values.new_zeros(rows, *values.shape[1:]).index_add_(
-                0, work.table[:, column], values
-            )
+            sums = values.new_zeros(rows, *values.shape[1:])
+            return sums.index_add_(0, work.table[:, column], values)
 
-        (n_warps, count), n_overlaps = (
-            score.priors.shape,
-            self.chunks.places.overlap_counts.shape[2],
-        )
+        (n_warps, count), n_overlaps = score.priors.shape, self.chunks.places.host_counts.shape[1]
         by_pattern = joined(totals[:, 0], programs.PATTERN.value, work.fits.numel())
         by_pattern = by_pattern.view(-1, n_warps, count)
         by_overlap = joined(totals[:, 1:], programs.OVERLAP.value, n_warps * n_overlaps)
-        correlations, pull_means, alignment, mass = by_overlap.view(n_warps, -1, 4, count).permute(
-            2, 0, 3, 1
-        )
+        by_overlap = by_overlap.view(n_warps, -1, 4, count)
+        correlations, pull_means, alignment, mass = by_overlap.permute(2, 0, 3, 1)
         canvases = by_pattern.new_zeros(n_warps, count, self.chunks.places.support[0].numel())
         if pull:
             by_warp = joined(pulls, programs.WARP.value, n_warps).mT

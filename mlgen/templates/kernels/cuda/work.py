@@ -43,10 +43,9 @@ def segments_of(places: Places, size: Size) -> Segments:
     order = np.argsort(own.overlap, kind="stable")
     overlap, first, length = np.unique(own.overlap[order], return_index=True, return_counts=True)
     warp, count, of_warp = (v[order[first]] for v in (own.warp, own.counts, own.places))
-    log_prior = window_log_priors(count, of_warp).numpy()
-    return Segments(
-        warp, overlap, first, length, count, log_prior, corners[order], places.fits(size)
-    )
+    log_prior = window_log_priors(torch.from_numpy(count), torch.from_numpy(of_warp)).numpy()
+    fits = places.fits(size)
+    return Segments(warp, overlap, first, length, count, log_prior, corners[order], fits)
 
 
 @dataclass(frozen=True)
@@ -113,10 +112,8 @@ def plan(
     room = _room(chunks)
 
     def capacity(size: Size) -> int:
-        return room // (
-            2 * chunks.places.channels * size[0] * size[1]
-            + (blocks + 2) * len(segments(size).places)
-        )
+        pixels = chunks.places.channels * size[0] * size[1]
+        return room // (2 * pixels + (blocks + 2) * len(segments(size).places))
 
     for pieces in chunks.plan(capacity):
         run: list[Piece] = []
