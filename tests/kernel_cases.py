@@ -14,7 +14,7 @@ from skimage import data
 from mlgen import Memory, Poses
 from mlgen.core.images.patches import as_patches
 from mlgen.templates.fitting.steps.m_step import template_gradient
-from mlgen.templates.kernels.plain import TorchKernel
+from mlgen.templates.kernels.plain import Kernel
 from mlgen.templates.poses.places import Places
 from mlgen.templates.scoring.chunks import Chunks
 
@@ -77,7 +77,7 @@ def statistics(kind, model, patches, null=None, device="cpu", dtype=torch.float3
 
 
 def check(kind, model, patches, null, device="cpu", **options):
-    expected = statistics(TorchKernel, model, patches, null, dtype=torch.float64)
+    expected = statistics(Kernel, model, patches, null, dtype=torch.float64)
     found = statistics(kind, model, patches, null, device, **options)
     for name, value in expected.items():
         tolerance = 5e-5 * float(value.abs().max()) + 1e-6 * len(patches)

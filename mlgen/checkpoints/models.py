@@ -15,8 +15,7 @@ from mlgen.core.errors import InputError
 from mlgen.core.files import PathLike
 from mlgen.core.guest import as_guest
 from mlgen.detected import TemplateDetections
-from mlgen.templates.backgrounds.interface import Recorded
-from mlgen.templates.backgrounds.noise import GRF, IID
+from mlgen.templates.backgrounds.simple import GRF, IID, Recorded
 from mlgen.templates.front_ends.extractor import Extractor
 from mlgen.templates.models.detector import Detector
 from mlgen.templates.models.mixture import TemplateMixture
@@ -107,16 +106,9 @@ def describe(model: Model) -> dict[str, Any]:
         if isinstance(model.primitives, TemplateDetections):
             # A copy, as projecting anew at each save would move the templates by a rounding error.
             extra["primitives"]["model"] = describe(copy.deepcopy(model.primitives.model))
-    state = model.state_dict()
-    return {
-        "format": FORMAT,
-        "version": VERSION,
-        "kind": kind,
-        "config": model.get_config(),
-        "state_dict": {name: value.to("cpu", copy=True) for name, value in state.items()},
-        "metadata": model.metadata,
-        **extra,
-    }
+    tensors = {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}
+    header = {"format": FORMAT, "version": VERSION, "kind": kind, "config": model.get_config()}
+    return header | {"state_dict": tensors, "metadata": model.metadata} | extra
 
 
 def _own(config: dict[str, Any]) -> str | None:

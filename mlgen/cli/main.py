@@ -39,12 +39,7 @@ def main() -> None:
     command, *arguments = sys.argv[1:] or ["--help"]
     if command in ("-h", "--help"):
         listed = "\n".join(f"  {name:<9}{summary}" for name, summary in COMMANDS.items())
-        print(
-            "usage: mlgen COMMAND [key=value ...]",
-            listed,
-            "mlgen COMMAND --help says more.",
-            sep="\n\n",
-        )
+        print(f"usage: mlgen COMMAND [key=value ...]\n\n{listed}\n\nCOMMAND --help says more.")
     elif command == "--version":
         print(f"mlgen {version('mlgen')}")
     elif command not in COMMANDS:

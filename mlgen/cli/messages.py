@@ -6,7 +6,7 @@ from hydra.errors import HydraException
 from omegaconf.errors import OmegaConfBaseException
 from torch import OutOfMemoryError
 
-from mlgen.cli.schema import SCHEMAS, owner_of
+from mlgen.cli.schema import PLUG_INS, SCHEMAS, owner_of
 from mlgen.cli.settings import default_settings
 from mlgen.core.errors import InputError, first_line
 from mlgen.core.ranks import PeerLostError
@@ -14,15 +14,9 @@ from mlgen.core.ranks import PeerLostError
 LESS_MEMORY = dict.fromkeys(("train", "score"), "lower memory.cuda") | {"detect": "lower scan.tile"}
 # How the library writes `name`, `name=value` and `function(name=value)`.
 ARGUMENT = re.compile(r"`(?:(\w+)\()?(\w+)(=[^`]*?)?(?(1)\))`")
-RENAMED = {
-    "patches": "data.path",
-    "photographs": "background.path",
-    "validation": "data.validation",
-    "channels": "data.colour",
-    "model": "primitives.checkpoint",
-    "front_end": "front_end",
-    "background": "background",
-}
+RENAMED = {"patches": "data.path", "photographs": "background.path", "channels": "data.colour"}
+RENAMED |= {"validation": "data.validation", "model": "primitives.checkpoint"}
+RENAMED |= {group: group for group in PLUG_INS}
 
 
 def translated(text: str, command: str) -> str:

@@ -14,10 +14,9 @@ from mlgen.cli.schema import TARGET, BackgroundConfig
 from mlgen.cli.settings import to_object
 from mlgen.core.errors import InputError, first_line
 from mlgen.core.seeds import seeded
-from mlgen.templates.backgrounds.interface import Background
-from mlgen.templates.backgrounds.noise import GRF, IID
 from mlgen.templates.backgrounds.photographic import Clutter, Natural
 from mlgen.templates.backgrounds.photographs import Photographs
+from mlgen.templates.backgrounds.simple import GRF, IID, Background
 from mlgen.templates.models.stored import FRONT_ENDS
 
 Node = dict[str, Any]

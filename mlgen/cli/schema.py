@@ -1,16 +1,14 @@
 """Every setting, with its type and default. docs/commands.md explains them."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, make_dataclass
-from functools import partial
 from typing import Any
 
 from mlgen.compositions.learning.search import LearnOptions
 from mlgen.compositions.library import GROUPINGS
 from mlgen.core.memory import Memory
-from mlgen.templates.backgrounds.noise import GRF
 from mlgen.templates.backgrounds.photographic import Natural
+from mlgen.templates.backgrounds.simple import GRF
 from mlgen.templates.fitting.options import FitOptions
 from mlgen.templates.models.mixture import FALSE_ALARMS
 from mlgen.templates.poses.table import Poses
@@ -21,18 +19,9 @@ PLUG_INS = ("front_end", "background")
 SAVE_SECONDS = ("save_seconds", float, 10.0)
 NOT_IN_FIT = ("seed", "device", "start", "memory", "distributed", "validation")
 # The settings that name files. They are taken as typed, and saved as absolute paths.
-PATH_KEYS = (
-    "data.path",
-    "data.root",
-    "data.validation",
-    "background.path",
-    "study.test_root",
-    "study.negatives",
-    "study.library",
-    "checkpoint",
-    "primitives.checkpoint",
-    "resume",
-)
+PATH_KEYS = {"checkpoint", "resume", "background.path", "primitives.checkpoint"}
+PATH_KEYS |= {"data.path", "data.root", "data.validation"}
+PATH_KEYS |= {"study.test_root", "study.negatives", "study.library"}
 
 
 def section(kind: Any) -> Any:
@@ -41,15 +30,9 @@ def section(kind: Any) -> Any:
 
 def settings_of(kind: Any, *left_out: str, extra: Sequence[Any] = ()) -> Any:
     """A section with the fields and defaults of one of the library's own dataclasses."""
-    lists: dict[Any, Any] = {
-        Sequence[float]: list[float],
-        Sequence[float] | None: list[float] | None,
-    }
-    own = [
-        (f.name, lists.get(f.type, f.type), field(default_factory=partial(copy.copy, f.default)))
-        for f in fields(kind)
-        if f.name not in left_out
-    ]
+    lists: Any = {Sequence[float]: list[float], Sequence[float] | None: list[float] | None}
+    kept = (f for f in fields(kind) if f.name not in left_out)
+    own = [(f.name, lists.get(f.type, f.type), f.default) for f in kept]
     return section(make_dataclass(kind.__name__, [*own, *extra]))
 
 

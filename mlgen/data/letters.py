@@ -24,11 +24,8 @@ def render_letters(
 ) -> Tensor:
     """(26, side, side) uint8, black on white; centred, unless a seed jitters them."""
     folder = files("matplotlib") / "mpl-data" / "fonts" / "ttf"
-    known = sorted(
-        name.removesuffix(".ttf")
-        for name in (file.name for file in folder.iterdir())
-        if name.startswith("DejaVu") and "Display" not in name
-    )
+    stems = (file.name.removesuffix(".ttf") for file in folder.iterdir())
+    known = sorted(name for name in stems if name.startswith("DejaVu") and "Display" not in name)
     if font not in known:
         raise InputError(f"study.font={font}: choose from {', '.join(known)}")
     if not 16 <= side <= MAX_SIDE:

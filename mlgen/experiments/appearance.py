@@ -23,11 +23,7 @@ class Eyes(Study):
         title = f"Templates under the {fitted.background.name} background"
         sections = [self.examples(), template_section(model, title)]
         for name, background in fitted.backgrounds.items():
-            sample = background.sample(
-                16,
-                (model.channels, *model.extractor.pixels(model.size)),
-                seeded(fitted.options.seed),
-            )
+            sample = background.sample(16, (1, *model.size), seeded(fitted.options.seed))
             sections.append(Section(f"Background: {name}", sample.patches, columns=16))
         return Findings(figure=gallery(sections))
 

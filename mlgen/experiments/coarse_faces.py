@@ -34,22 +34,18 @@ class CoarseFaces(Study):
         # A correlation of 1 is never met, so asking for it finds each template's best window.
         templates = torch.cat([model.templates[chosen], model.templates])
         targets = torch.cat([wanted, wanted.new_ones(len(model.templates))])
-        found = search(
-            self.library,
-            templates,
-            targets,
-            model.extractor.for_windows(model.size, model.patch_size)[1][1:],
-        )
-        captions = [f"s = {correlation:.2f}" for correlation in found.correlations.tolist()]
+        _, shape = model.extractor.for_windows(model.size, model.patch_size)
+        windows, reached = search(self.library, templates, targets, shape[1:])
+        captions = [f"s = {correlation:.2f}" for correlation in reached.tolist()]
         sections = [
             self.examples(),
             template_section(model),
             Section("Samples by projection", model.sample(N_SAMPLES, fitted.options.seed), (), 16),
-            Section("Samples by search of the library", found.windows[:N_SAMPLES], captions),
-            Section("Each template's best window", found.windows[N_SAMPLES:], captions[N_SAMPLES:]),
+            Section("Samples by search of the library", windows[:N_SAMPLES], captions),
+            Section("Each template's best window", windows[N_SAMPLES:], captions[N_SAMPLES:]),
         ]
         scores = model(self.patches)
-        metrics = {"search_error": float((found.correlations - targets)[:N_SAMPLES].abs().max())}
+        metrics = {"search_error": float((reached - targets)[:N_SAMPLES].abs().max())}
         lines = []
         for patches in self.other_resolutions:
             size, change = format_size(patches.shape[2:]), (model(patches) - scores).abs().median()
@@ -58,16 +54,12 @@ class CoarseFaces(Study):
         return Findings("\n".join(lines), metrics, gallery(sections))
 
 
-@dataclass(frozen=True)
-class Found:
-    windows: list[Tensor]  # (1, H, W) at the library's resolution, or reduced to a common size
-    correlations: Tensor
-
-
-def search(library: Photographs, templates: Tensor, targets: Tensor, smallest: Size) -> Found:
+def search(
+    library: Photographs, templates: Tensor, targets: Tensor, smallest: Size
+) -> tuple[list[Tensor], Tensor]:
     """For each template, the window whose coarse version correlates nearest to its target.
 
-    Windows are ``smallest`` or larger, and are returned at that size.
+    Windows are ``smallest`` or larger, and are returned at that size, with their correlations.
     """
     height, width = templates.shape[2:]
     best = torch.full_like(targets, torch.inf)
@@ -86,7 +78,7 @@ def search(library: Photographs, templates: Tensor, targets: Tensor, smallest: S
         raise InputError(
             f"study.library holds no {format_size(smallest)} window; use larger photographs"
         )
-    return Found(windows, best)
+    return windows, best
 
 
 def _scaled(library: Photographs, smallest: Size, size: Size) -> Iterator[tuple[Tensor, Size]]:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -44,10 +45,8 @@ class TiedGaussians:
         return self._log_joint(_rows(patches)).logsumexp(1)
 
     def _log_joint(self, rows: Tensor) -> Tensor:
-        white, centres = (
-            torch.linalg.solve_triangular(self.root.T, x, upper=True, left=False)
-            for x in (rows, self.means)
-        )
+        whiten = partial(torch.linalg.solve_triangular, self.root.T, upper=True, left=False)
+        white, centres = whiten(rows), whiten(self.means)
         constant = self.root.diagonal().log().sum() + len(self.root) / 2 * math.log(2 * math.pi)
         return self.weights.log() - 0.5 * torch.cdist(white, centres).square() - constant
 

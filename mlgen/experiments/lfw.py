@@ -25,11 +25,6 @@ class HeldOutFaces(Study):
         faces, others = fitted.model(self.faces), fitted.model(self.others)
         is_face = [True] * len(faces) + [False] * len(others)
         auc = float(roc_auc_score(is_face, torch.cat([faces, others]).tolist()))
-        return Findings(
-            summary=f"Held out, {len(faces)} faces against {len(others)} non-faces: AUC {auc:.3f}.",
-            metrics={
-                "held_out_auc": auc,
-                "held_out_log_ratio": float(faces.mean()),
-                "non_face_log_ratio": float(others.mean()),
-            },
-        )
+        summary = f"Held out, {len(faces)} faces against {len(others)} non-faces: AUC {auc:.3f}."
+        metrics = {"held_out_auc": auc, "held_out_log_ratio": float(faces.mean())}
+        return Findings(summary, metrics | {"non_face_log_ratio": float(others.mean())})

@@ -25,15 +25,9 @@ class Noses(Study):
         title = "The same, with their inferred poses undone; true rotation above, inferred below"
         sections = [self.examples(), Section(title, aligned, captions, 16), template_section(model)]
         largest = float((best.scale == max(model.poses.scales)).double().mean())
-        return Findings(
-            f"Inferred against true pose: rotation correlates {rotation:.2f}, scale {scale:.2f}.",
-            {
-                "rotation_correlation": rotation,
-                "scale_correlation": scale,
-                "share_at_largest_scale": largest,
-            },
-            gallery(sections),
-        )
+        summary = f"Against the true pose, rotation correlates {rotation:.2f}, scale {scale:.2f}."
+        metrics = {"rotation_correlation": rotation, "scale_correlation": scale}
+        return Findings(summary, metrics | {"share_at_largest_scale": largest}, gallery(sections))
 
 
 def _pearson(first: Tensor, second: Tensor) -> float:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from mlgen.experiments.gaussian_mixture import TiedGaussians
 from mlgen.experiments.roc_curves import FALSE_ALARMS, Curve, folds_by_person, outscored
 from mlgen.experiments.study import PAPER_BACKGROUNDS, Findings, Fitted, Study
 from mlgen.reporting.figures import panels
-from mlgen.templates.backgrounds.interface import Background, Recorded, draw_for_fitting
+from mlgen.templates.backgrounds.simple import Background, Recorded, draw_for_fitting
 from mlgen.templates.models.principal import PrincipalTemplates
 
 # All are reported, so that the baseline is seen at its best. Templates come from the middle one.
@@ -66,18 +67,11 @@ class Roc(Study):
             for name, scores in contest.scores(training, test):
                 positives, negatives = np.split(scores.cpu().numpy(), [len(test)])
                 counts[name].append(outscored(positives, negatives, photographs))
-        curves = {
-            name: Curve(np.concatenate(parts), np.concatenate(people), photographs)
-            for name, parts in counts.items()
-        }
+        tested = np.concatenate(people)
+        curves = {k: Curve(np.concatenate(v), tested, photographs) for k, v in counts.items()}
         results = {name: curve.summary(seed) for name, curve in curves.items()}
-        metrics = {
-            "roc": results,
-            "folds": len(splits),
-            "n_people": len(set(self.people)),
-            "n_positives": len(self.people),
-            "n_negatives": len(photographs),
-        }
+        metrics = {"roc": results, "folds": len(splits), "n_people": len(set(self.people))}
+        metrics |= {"n_positives": len(self.people), "n_negatives": len(photographs)}
         return Findings(_table(results), metrics, _figure(curves))
 
     def _splits(self, seed: int) -> Iterator[tuple[Tensor, Tensor, np.ndarray]]:
@@ -95,9 +89,9 @@ class Contest:
 
     def __init__(self, fitted: Fitted, shape: torch.Size, negatives: Tensor) -> None:
         self.fitted, self.negatives, self.seed = fitted, negatives, fitted.options.seed
+        draw = partial(draw_for_fitting, shape=(1, shape[1], shape[2]))
         drawn = {
-            name: draw_for_fitting(background, (1, shape[1], shape[2]), seeded(self.seed)).patches
-            for name, background in fitted.backgrounds.items()
+            k: draw(v, generator=seeded(self.seed)).patches for k, v in fitted.backgrounds.items()
         }
         self.backgrounds: dict[str, Background] = {name: Recorded(drawn[name]) for name in drawn}
         self.backgrounds["iid"] = fitted.backgrounds["iid"]

@@ -4,11 +4,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from matplotlib.figure import Figure
+from PIL import Image
 
 from mlgen.core.errors import InputError
 from mlgen.core.images.patches import Patches
 from mlgen.reporting.galleries import Section
-from mlgen.templates.backgrounds.interface import Background
+from mlgen.templates.backgrounds.simple import Background
 from mlgen.templates.fitting.em import EM
 from mlgen.templates.fitting.options import FitOptions
 from mlgen.templates.models.mixture import TemplateMixture
@@ -44,7 +45,7 @@ class Fitted:
 class Findings:
     summary: str = ""
     metrics: dict[str, Any] = field(default_factory=dict)
-    figure: Figure | None = None
+    figure: Figure | Image.Image | None = None
 
 
 @dataclass

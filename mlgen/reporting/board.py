@@ -75,10 +75,7 @@ class Board:
         self.writer.add_text(tag, _encodable(block), self.step)
 
     def hyperparameters(self, settings: dict[str, Any], metrics: dict[str, float]) -> None:
-        plain = {
-            key: value if isinstance(value, int | float) else _encodable(_as_text(value))
-            for key, value in settings.items()
-        }
+        plain = {key: _plain(value) for key, value in settings.items()}
         self.writer.add_hparams(plain, metrics, run_name=".", global_step=self.step)
 
     def flush(self) -> None:
@@ -88,8 +85,10 @@ class Board:
         self.writer.close()
 
 
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
+def _plain(value: Any) -> str | float:
+    if isinstance(value, int | float):
+        return value
+    return _encodable(value if isinstance(value, str) else json.dumps(value))
 
 
 def _encodable(text: str) -> str:

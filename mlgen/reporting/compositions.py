@@ -59,14 +59,8 @@ def _draw_composition(axis: Axes, library: CompositionLibrary, number: int, inde
         axis.plot([0, x], [0, y], color="0.4", linewidth=0.7)
         types = " or ".join(map(str, layer.types[index, place].nonzero()[:, 0].tolist()))
         box = {"facecolor": "white", "alpha": 0.7, "pad": 1, "linewidth": 0}
-        axis.annotate(
-            f"{types}: {presence:.2f}",
-            (x, y),
-            (4, 4),
-            textcoords="offset points",
-            fontsize=7,
-            bbox=box,
-        )
+        label = f"{types}: {presence:.2f}"
+        axis.annotate(label, (x, y), (4, 4), textcoords="offset points", fontsize=7, bbox=box)
     drawing = leaves.means[index], leaves.kinds[index], leaves.weights[index]
     draw_primitives(axis, library.primitives, *drawing, palette(places), width=2)
     axis.plot(0, 0, "k+")

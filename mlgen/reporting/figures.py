@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from PIL import Image
 
 from mlgen.core.files import write_atomically
 from mlgen.core.images.pictures import encoded
-from mlgen.templates.backgrounds.interface import BackgroundSample
+from mlgen.templates.backgrounds.simple import BackgroundSample
 from mlgen.templates.poses.table import Poses
 from mlgen.templates.scoring.densities import background_log_density, feature_log_density
 from mlgen.templates.scoring.parameters import Parameters
@@ -53,11 +54,8 @@ def densities_figure(
         axis.plot(s.numpy(), null.numpy(), "k", label="background density")
         axis.plot(s.numpy(), feature.numpy(), "C3", label="feature density")
         axis.set_title(f"template {m}: best for {len(won)}", fontsize=10)
-    labelled = {
-        label: handle
-        for axis in axes
-        for handle, label in zip(*axis.get_legend_handles_labels(), strict=True)
-    }
+    pairs = (zip(*axis.get_legend_handles_labels(), strict=True) for axis in axes)
+    labelled = {label: handle for handle, label in chain(*pairs)}
     figure.legend(labelled.values(), labelled, loc="outside upper center", ncols=min(4, len(axes)))
     figure.supxlabel("correlation", fontsize=10)
     return figure

@@ -15,9 +15,9 @@ from mlgen.core.images.resizing import resize
 from mlgen.core.seeds import seeded
 from mlgen.data.windows import random_windows
 from mlgen.experiments.roc_curves import FALSE_ALARMS
-from mlgen.templates.backgrounds.interface import Background, DrawnOnce
 from mlgen.templates.backgrounds.photographic import Clutter, Natural
 from mlgen.templates.backgrounds.photographs import Photographs
+from mlgen.templates.backgrounds.simple import Background, DrawnOnce
 from mlgen.templates.fitting.em import EM
 from mlgen.templates.fitting.options import FitOptions
 from mlgen.templates.models.detector import Detector

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from skimage import data
 from torch import Tensor
 
 from comparisons.elsewhere import cut_elsewhere
@@ -59,8 +60,8 @@ def face_tasks(imm: list[Face], london: list[Face], part: Part) -> Tasks:
 
 
 def lfw_task() -> Tasks:
-    data = load_lfw()
-    return {"LFW faces": _two_folds(torch.cat([data.training, data.held_out]), data.non_faces)}
+    images = torch.from_numpy(data.lfw_subset())[:, None]
+    return {"LFW faces": _two_folds(images[:100], images[100:])}
 
 
 def cats_task(animals: Path) -> Tasks:

@@ -19,12 +19,12 @@ from mlgen.core.devices import resolve_device, sum_into
 from mlgen.core.images.patches import as_patches
 from mlgen.core.images.resizing import resize
 from mlgen.core.ranks import PeerLostError, Ranks
-from mlgen.templates.backgrounds.interface import BackgroundSample
+from mlgen.templates.backgrounds.simple import BackgroundSample
 from mlgen.templates.fitting import start
 from mlgen.templates.fitting.registration import Registrar
 from mlgen.templates.fitting.steps.m_step import m_step
 from mlgen.templates.fitting.steps.mini_batches import blend
-from mlgen.templates.kernels.plain import TorchKernel
+from mlgen.templates.kernels.plain import Kernel
 from mlgen.templates.poses.placements import cut_at
 from mlgen.templates.poses.places import Places
 from mlgen.templates.scoring import reducers
@@ -57,11 +57,11 @@ def test_no_tensor_is_left_on_the_cpu(poses, sizes):
         places = Places(model.warps.to(META), 1, patches.smallest)
         chunks = Chunks(patches, places, 3, torch.float32, 2, mlgen.Memory())
         statistics, with_variance = (
-            TorchKernel(chunks).statistics(*model.scoring(each, chunks), chunks)
+            Kernel(chunks).statistics(*model.scoring(each, chunks), chunks)
             for each in (parameters, with_null)
         )
         scoring = model.scoring(parameters, chunks)
-        where = Registrar(TorchKernel, 0, chunks).register(parameters.templates).where
+        where = Registrar(Kernel, 0, chunks).register(parameters.templates).where
         blended = blend(with_null, m_step(with_null, with_variance, places, 0), 0.5)
         results = [
             *m_step(parameters, statistics, places, 0).as_dict().values(),

@@ -18,8 +18,8 @@ from torchvision.ops import box_iou
 import mlgen
 from mlgen.backgrounds import GRF, Clutter, Natural
 from mlgen.core.images.resizing import resize
-from mlgen.templates.backgrounds.interface import DrawnOnce
 from mlgen.templates.backgrounds.photographs import bundled_photographs
+from mlgen.templates.backgrounds.simple import DrawnOnce
 from mlgen.templates.scanning import calibration
 from mlgen.templates.scanning.layers import as_image
 from mlgen.templates.sphere import correlations, standardize

@@ -23,7 +23,7 @@ from mlgen.templates.kernels.choice import choose_kernel
 from mlgen.templates.kernels.cpu import geometry, products, tasks
 from mlgen.templates.kernels.cpu import kernel as cpu_kernel
 from mlgen.templates.kernels.cpu.kernel import CpuKernel
-from mlgen.templates.kernels.plain import TorchKernel
+from mlgen.templates.kernels.plain import Kernel
 from mlgen.templates.scoring.chunks import Chunks
 
 CASES = cases(7)
@@ -114,7 +114,7 @@ def test_the_fused_search_finds_torch_s_poses(name, three_threads):
         Registrar(kind, 0.0, chunks_of(model, patches, dtype=dtype)).register(
             model.templates.detach()
         )
-        for kind, dtype in ((CpuKernel, torch.float32), (TorchKernel, torch.float64))
+        for kind, dtype in ((CpuKernel, torch.float32), (Kernel, torch.float64))
     )
     torch.testing.assert_close(found.merit, expected.merit, rtol=0, atol=2e-5)
     torch.testing.assert_close(found.correlation, expected.correlation, rtol=0, atol=2e-5)
@@ -144,8 +144,8 @@ def test_a_fit_on_threads_repeats_exactly_and_gives_them_back(faces, three_threa
 
 def test_patches_of_one_size_that_a_warp_does_not_fit():
     model, patches, _ = CASES["unfit warps"]
-    check(TorchKernel, model, patches[:7], None)
-    assert statistics(TorchKernel, model, patches[:7])["unfit_counts"].sum() > 1
+    check(Kernel, model, patches[:7], None)
+    assert statistics(Kernel, model, patches[:7])["unfit_counts"].sum() > 1
 
 
 def test_a_lone_window_that_is_not_the_whole_patch():
@@ -158,9 +158,9 @@ def test_a_lone_window_that_is_not_the_whole_patch():
 def test_only_float32_on_a_cpu_is_fused_by_default():
     model, patches, _ = CASES["one pose"]
     assert choose_kernel("auto", chunks_of(model, patches)) is CpuKernel
-    assert choose_kernel("auto", chunks_of(model, patches, "meta")) is TorchKernel
+    assert choose_kernel("auto", chunks_of(model, patches, "meta")) is Kernel
     double = chunks_of(model, patches, dtype=torch.float64)
-    assert choose_kernel("auto", double) is TorchKernel
+    assert choose_kernel("auto", double) is Kernel
     with pytest.raises(mlgen.InputError, match="float32"):
         choose_kernel("fused", double)
 

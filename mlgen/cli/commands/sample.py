@@ -12,8 +12,7 @@ from torch import nn
 from torch.nn.functional import pad
 
 from mlgen.cli.build import load_checkpoint
-from mlgen.cli.runs.output import check_folder, claim, folder_for
-from mlgen.cli.runs.requeue import began_in
+from mlgen.cli.runs.output import began_in, check_folder, claim, folder_for
 from mlgen.cli.schema import SampleConfig
 from mlgen.cli.settings import read_settings, to_config, to_object
 from mlgen.compositions.library import CompositionLibrary

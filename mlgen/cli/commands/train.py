@@ -27,8 +27,8 @@ from mlgen.data.patch_files import fingerprint
 from mlgen.experiments.study import Fitted
 from mlgen.reporting.figures import save_picture
 from mlgen.templates.fitting.em import EM
-from mlgen.templates.fitting.history import StageResult
 from mlgen.templates.fitting.options import FitOptions
+from mlgen.templates.fitting.report import StageResult
 from mlgen.templates.fitting.selection import choose_n_templates
 from mlgen.templates.models.mixture import TemplateMixture
 from mlgen.templates.models.principal import PrincipalTemplates

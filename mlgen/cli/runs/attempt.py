@@ -7,8 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from omegaconf import DictConfig
 
-from mlgen.cli.runs.output import folder_for
-from mlgen.cli.runs.requeue import is_requeued
+from mlgen.cli.runs.output import folder_for, is_requeued
 from mlgen.cli.schema import TARGET
 from mlgen.cli.settings import (
     Settings,
@@ -23,23 +22,9 @@ from mlgen.core.errors import InputError
 
 LENGTH_KEYS = ("fit.max_iter", "fit.tol", "fit.n_init")
 # These may differ on resuming. Files may move, as their content is checked.
-CHANGEABLE = (
-    "resume",
-    "device",
-    "data.path",
-    "data.root",
-    "background.path",
-    *LENGTH_KEYS,
-    "fit.chunk_size",
-    "fit.kernel",
-    "fit.save_seconds",
-    "memory.cpu",
-    "memory.cuda",
-    "learn.save_seconds",
-    "checkpoint",
-    "chunk_size",
-    "scan.tile",
-)
+PLACES = ("resume", "device", "checkpoint", "data.path", "data.root", "background.path")
+BUDGETS = ("chunk_size", "fit.chunk_size", "fit.kernel", "memory.cpu", "memory.cuda", "scan.tile")
+CHANGEABLE = (*PLACES, *BUDGETS, *LENGTH_KEYS, "fit.save_seconds", "learn.save_seconds")
 
 
 Saved = TypeVar("Saved")

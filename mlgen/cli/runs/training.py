@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from tqdm import tqdm
 
 from mlgen.cli.runs.state import RunState, run_saving
 from mlgen.core.images.patches import Patches
 from mlgen.experiments.study import Fitted
 from mlgen.reporting.board import Board
-from mlgen.reporting.progress import with_progress_bar
-from mlgen.templates.backgrounds.noise import IID
+from mlgen.templates.backgrounds.simple import IID
 from mlgen.templates.fitting.em import EM, Iteration
 from mlgen.templates.fitting.report import FitReport
 from mlgen.templates.models.principal import PrincipalTemplates
@@ -53,28 +53,24 @@ class MixtureTraining:
     def _metrics(self, report: FitReport) -> dict[str, Any]:
         parameters = self.em.model.get_parameters().as_dict()
         del parameters["templates"]
+        plain = (
+            "log_ratio",
+            "converged",
+            "n_patches",
+            "n_flat",
+            "eta",
+            "restart",
+            "restart_log_ratios",
+        )
+        stage = ("restart", "stage", "round", "log_ratios")
         return {
-            "log_ratio": report.log_ratio,
-            "converged": report.converged,
+            **{key: getattr(report, key) for key in plain},
             "iterations": self.em.step,
-            "n_patches": report.n_patches,
-            "n_flat": report.n_flat,
-            "eta": report.eta,
             "device": str(self.em.data.chunks.device),
             "processes": self.em.ranks.count,
             **asdict(report.diagnosis),
             **{name: value.tolist() for name, value in parameters.items()},
-            "restart": report.restart,
-            "restart_log_ratios": report.restart_log_ratios,
-            "history": [
-                {
-                    "restart": r.restart,
-                    "stage": r.stage,
-                    "round": r.round,
-                    "log_ratios": r.log_ratios,
-                }
-                for r in report.history
-            ],
+            "history": [{key: getattr(r, key) for key in stage} for r in report.history],
         }
 
 
@@ -109,3 +105,17 @@ def _held_out(log_ratios: Tensor | None) -> dict[str, Any]:
     mean = float(log_ratios.double().mean())
     print(f"Held-out log ratio {mean:.2f} on {len(log_ratios)} patches, against iid pixels.")
     return {VALIDATION: mean, "n_validation": len(log_ratios)}
+
+
+def with_progress_bar(em: EM) -> Iterator[Iteration]:
+    """One bar, which starts again at each stage. It is drawn only on a terminal."""
+    with tqdm(total=em.options.max_iter, desc="starting", leave=False, disable=None) as bar:
+        for iteration in em:
+            result = iteration.result
+            restart = f"restart {result.restart}, " if em.options.n_init > 1 else ""
+            bar.set_description(restart + result.stage, refresh=False)
+            bar.set_postfix(log_ratio=f"{result.log_ratios[-1]:.3f}", refresh=False)
+            bar.update(len(result.log_ratios) - bar.n)
+            yield iteration
+            if iteration.ends_stage:
+                bar.reset()

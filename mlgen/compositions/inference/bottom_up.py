@@ -20,11 +20,9 @@ def ascend(layer: Layer, elements: Elements, ranks: Tensor) -> Elements:
     tempered = TEMPER * instances.log_ratios
     total = with_clutter(tempered, layer).logsumexp(1, keepdim=True)
     evidence = (tempered - total).clamp(min=LEAST_LOG_EVIDENCE).exp()
+    evidence, roots = (spread_out(v, grouping.present) for v in (evidence, instances.roots))
     return Elements(
-        grouping.present,
-        grouping.centres,
-        spread_out(evidence, grouping.present),
-        spread_out(instances.roots, grouping.present) + grouping.centres[:, :, None],
+        grouping.present, grouping.centres, evidence, roots + grouping.centres[:, :, None]
     )
 
 

@@ -77,12 +77,10 @@ def areas_of(elements: Elements, grouping: Grouping, most: int = MAX_MEMBERS) ->
     distances = squared_distances(centres[:, None], elements.centres[image])[:, 0]
     members = distances.masked_fill_(~owns, torch.inf).argsort(stable=True)[:, :width]
     present = owns.gather(1, members)
+    places = (elements.centres[rows, members] - centres[:, None]) * present[..., None]
+    roots = (elements.roots[rows, members] - centres[:, None, None]) * present[..., None, None]
     return Areas(
-        counts,
-        present,
-        (elements.centres[rows, members] - centres[:, None]) * present[..., None],
-        elements.evidence[rows, members] * present[..., None],
-        (elements.roots[rows, members] - centres[:, None, None]) * present[..., None, None],
+        counts, present, places, elements.evidence[rows, members] * present[..., None], roots
     )
 
 

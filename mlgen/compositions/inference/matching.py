@@ -79,10 +79,9 @@ def match_chunk(layer: Layer, areas: Areas, used: int) -> Instances:
         return covariances + WIDENING * doubt**2 * identity(covariances)
 
     anchor = _best_anchor(pairs, widened(scale.slack), scale.root_spread)
-    best = _better(
-        matched(pairs.at(anchor, widened(scale.slack))),
-        matched(pairs.at(torch.zeros_like(anchor), widened(scale.root_spread))),
-    )
+    anchored = matched(pairs.at(anchor, widened(scale.slack)))
+    centred = matched(pairs.at(torch.zeros_like(anchor), widened(scale.root_spread)))
+    best = _better(anchored, centred)
     return _better(best, matched(_given_others(pairs, covariances, best)))
 
 
@@ -140,11 +139,8 @@ def _pairs(layer: Layer, areas: Areas, used: int) -> Pairs:
     variance = layer.scale.spread**2
     distances = (areas.places.square().sum(2) / variance).clamp(max=CLUTTER_REACH**2)
     of_member = (distances / 2 + math.log(variance)).masked_fill(~areas.present, -1e4)
-    of_child = (
-        layer.presence.logit().clamp(min=-1e4)
-        - 0.5 * determinant(layer.covariances).log()
-        - layer.clutter_rates.log()[:, None]
-    )
+    of_child = layer.presence.logit().clamp(min=-1e4) - 0.5 * determinant(layer.covariances).log()
+    of_child = of_child - layer.clutter_rates.log()[:, None]
     gains = fits.log_().add_(of_child.T[:used, None, :, None])
     offsets = layer.offsets[:, :used].permute(2, 1, 0)[:, :, None, :, None]
     return Pairs(gains.add_(of_member.T.contiguous()[:, None]), x - offsets[0], y - offsets[1])
@@ -178,10 +174,6 @@ def _score(layer: Layer, areas: Areas, pairs: Pairs, members: Tensor) -> Instanc
 
     rate, rates = layer.scale.rate, layer.clutter_rates
     absent = (1 - layer.presence).log().sum(1) + rate - rates
-    return Instances(
-        fit.T + absent + areas.counts[:, None] * (rates / rate).log(),
-        root.transpose(0, 1),
-        covariance.transpose(0, 1),
-        members.permute(2, 1, 0),
-        torch.stack([x, y], -1).permute(2, 1, 0, 3),
-    )
+    log_ratios = fit.T + absent + areas.counts[:, None] * (rates / rate).log()
+    members, votes = members.permute(2, 1, 0), torch.stack([x, y], -1).permute(2, 1, 0, 3)
+    return Instances(log_ratios, root.transpose(0, 1), covariance.transpose(0, 1), members, votes)

@@ -94,14 +94,9 @@ def _trace(
     fit = fit_trees(layers, levels, areas, starts)
     roots = (centres + fit.roots)[:, None]
     # A primitive stands in for its leaf. Each level: (whether it is used, parent, type, position).
-    rows = [
-        (
-            areas.present & (fit.explained > 0.5),
-            levels[-1].parents.gather(1, fit.densities.argmax(1)),
-            areas.evidence.argmax(2),
-            centres[:, None] + areas.places,
-        )
-    ]
+    used = areas.present & (fit.explained > 0.5)
+    parents = levels[-1].parents.gather(1, fit.densities.argmax(1))
+    rows = [(used, parents, areas.evidence.argmax(2), centres[:, None] + areas.places)]
     for level, moves in zip(levels[-2::-1], fit.moves[-2::-1], strict=True):
         used = torch.zeros_like(level.parents).scatter_add_(1, rows[-1][1], rows[-1][0].long()) > 0
         rows.append((used, level.parents, level.kinds, roots + level.means + moves))

@@ -99,14 +99,9 @@ def fit_trees(
     gain = ((intensity / clutter).log() * areas.present).sum(1)
     counts = sum_upwards(moments[..., 0], levels)
     root, *moves = moves
-    return Fit(
-        gain - (mass - (1 - share) * found)[:, 0] - cost,
-        root[:, 0],
-        [move - root for move in moves],
-        counts,
-        1 - share * clutter / intensity,
-        densities,
-    )
+    log_ratios = gain - (mass - (1 - share) * found)[:, 0] - cost
+    moves, explained = [move - root for move in moves], 1 - share * clutter / intensity
+    return Fit(log_ratios, root[:, 0], moves, counts, explained, densities)
 
 
 def _blurs(layers: Sequence[Layer]) -> list[float]:

@@ -73,12 +73,9 @@ class Search:
 
     def after(self, joint: Tensor, clutter: Tensor, areas: Areas) -> "Search":
         """One iteration on, with its (A, C + 1) log joint and (A,) counts of clutter."""
-        return replace(
-            self,
-            iteration=self.iteration + 1,
-            log_ratio=float(joint.logsumexp(1).mean()),
-            unmodelled=float(clutter.sum() / areas.counts.sum()),
-        )
+        share = float(clutter.sum() / areas.counts.sum())
+        log_ratio = float(joint.logsumexp(1).mean())
+        return replace(self, iteration=self.iteration + 1, log_ratio=log_ratio, unmodelled=share)
 
     def with_newborn(self, count: int) -> "Search":
         return replace(self, born=self.born + (self.iteration,) * count)

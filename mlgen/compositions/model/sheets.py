@@ -40,10 +40,8 @@ def sheet(
     sections: Sequence[tuple[str, Sequence[Drawing], int]],
 ) -> Figure:
     """Numbered cells under titles. The cells of a section share one scale."""
-    heights = [
-        math.ceil(len(drawings) / columns) * WIDTH_INCHES / columns + TITLE_INCHES
-        for _, drawings, columns in sections
-    ]
+    rows = (math.ceil(len(drawings) / columns) / columns for _, drawings, columns in sections)
+    heights = [share * WIDTH_INCHES + TITLE_INCHES for share in rows]
     figure, top = Figure((WIDTH_INCHES, sum(heights))), sum(heights)
     for (title, drawings, columns), height in zip(sections, heights, strict=True):
         figure.text(0.005, (top - 0.25) / sum(heights), title, fontsize=11)
@@ -57,13 +55,8 @@ def sheet(
         for index, (xy, types, opacity) in enumerate(drawings):
             corner = cell * torch.tensor(divmod(index, columns)).flip(0)
             middle = (seen[index].amax(0) + seen[index].amin(0)) / 2
-            moved.append(
-                (
-                    (xy - middle + corner + cell / 2)[opacity > 0],
-                    types[opacity > 0],
-                    opacity[opacity > 0],
-                )
-            )
+            drawing = xy - middle + corner + cell / 2, types, opacity
+            moved.append([values[opacity > 0] for values in drawing])
             if not isinstance(primitives, Edgels):  # dots do not show where a cell ends
                 frame = Rectangle(tuple(corner.tolist()), cell, cell, fill=False, edgecolor="0.85")
                 axis.add_patch(frame)

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor
 
 from mlgen.core.images.ranges import stretch
 
-TILE_PIXELS, MAX_GRID_PIXELS = 96, 2048
-GAP, CAPTION_WIDTH, CAPTION_HEIGHT = 4, 56, 18
+GRID_PIXELS, GAP, LINE_PIXELS = 1028, 4, 16
 
 
 def as_picture(image: Tensor) -> Image.Image:
@@ -22,22 +21,29 @@ def as_picture(image: Tensor) -> Image.Image:
     return Image.fromarray(shown.numpy())
 
 
-def image_grid(images: Tensor, captions: Sequence[str] = (), columns: int = 8) -> Image.Image:
-    """(n, C, h, w) images, enlarged, and each stretched from black to white."""
-    tiles = list(map(as_picture, stretch(images.float())))
-    columns = max(columns * images.shape[3] // tiles[0].width, math.isqrt(len(tiles)))
-    columns = min(columns, len(tiles))
-    zoom = min(TILE_PIXELS // max(images.shape[2:]), MAX_GRID_PIXELS // columns // tiles[0].width)
-    width, height = (max(1, zoom) * side for side in tiles[0].size)
-    right = max(width, CAPTION_WIDTH * bool(captions)) + GAP
-    down = height + GAP + CAPTION_HEIGHT * bool(captions)
-    size = (columns * right + GAP, math.ceil(len(tiles) / columns) * down + GAP)
+def image_grid(
+    images: Tensor | Sequence[Tensor], captions: Sequence[str] = (), columns: int = 8
+) -> Image.Image:
+    """(C, h, w) images at one scale, each stretched from black to white, over their captions."""
+    tiles = [as_picture(stretch(image.detach().double())) for image in images]
+    width, height = (max(sides) for sides in zip(*(tile.size for tile in tiles), strict=True))
+    columns = max(columns * images[0].shape[2] // tiles[0].width, math.isqrt(len(tiles)))
+    right = (GRID_PIXELS - GAP) // columns
+    zoom, lines = (right - GAP) / max(width, height), captions[0].count("\n") + 1 if captions else 0
+    down = math.ceil(zoom * height) + GAP + LINE_PIXELS * lines
+    size = (min(columns, len(tiles)) * right + GAP, math.ceil(len(tiles) / columns) * down + GAP)
     draw = ImageDraw.Draw(grid := Image.new(tiles[0].mode, size, "white"))
     for index, tile in enumerate(tiles):
         x, y = GAP + index % columns * right, GAP + index // columns * down
-        grid.paste(tile.resize((width, height), Image.Resampling.NEAREST), (x, y))
-        if captions:
-            draw.text((x, y + height + 1), captions[index], "black", font_size=13)
+        grid.paste(
+            ImageOps.scale(
+                tile, zoom, Image.Resampling.NEAREST if zoom > 1 else Image.Resampling.BOX
+            ),
+            (x, y),
+        )
+        draw.text(
+            (x, y + zoom * height), captions[index] if captions else "", "black", font_size=13
+        )
     return grid
 
 

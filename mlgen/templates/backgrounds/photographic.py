@@ -10,7 +10,6 @@ from torch import Tensor
 from mlgen.core.errors import InputError
 from mlgen.core.guest import as_guest
 from mlgen.core.images.patches import Shape
-from mlgen.templates.backgrounds.interface import Background, BackgroundSample
 from mlgen.templates.backgrounds.photographs import (
     Photographs,
     PhotoWindows,
@@ -18,6 +17,7 @@ from mlgen.templates.backgrounds.photographs import (
     photographs_for,
     rotated_windows,
 )
+from mlgen.templates.backgrounds.simple import Background, BackgroundSample
 from mlgen.templates.sphere import standardize
 
 

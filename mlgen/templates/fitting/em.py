@@ -13,12 +13,10 @@ from mlgen.core.guest import as_guest
 from mlgen.core.images.patches import PatchesLike
 from mlgen.core.ranks import Ranks
 from mlgen.core.seeds import seeded
-from mlgen.templates.backgrounds.interface import Background
-from mlgen.templates.backgrounds.noise import IID
-from mlgen.templates.fitting.history import StageResult
+from mlgen.templates.backgrounds.simple import IID, Background
 from mlgen.templates.fitting.options import FitOptions
 from mlgen.templates.fitting.registration import Registrar
-from mlgen.templates.fitting.report import FitReport, diagnose
+from mlgen.templates.fitting.report import FitReport, StageResult, diagnose
 from mlgen.templates.fitting.schedules import SCHEDULES, Stage
 from mlgen.templates.fitting.start import given_start
 from mlgen.templates.fitting.steps.iteration import Updates

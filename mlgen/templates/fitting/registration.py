@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from mlgen.core.images.patches import Size
-from mlgen.templates.kernels.interface import Kernel
+from mlgen.templates.kernels.plain import Kernel
 from mlgen.templates.poses.placements import Placements, cut_at
 from mlgen.templates.poses.table import Poses
 from mlgen.templates.scoring.chunks import Chunks
@@ -111,10 +111,5 @@ def _moved(poses: Placements, moves: Tensor) -> Placements:
     turn, right = (along.where(~poses.mirrored, -along) for along in (turn, right))
     angle = poses.rotation.deg2rad()
     cos, sin = poses.scale * angle.cos(), poses.scale * angle.sin()
-    return Placements(
-        scale=poses.scale * zoom,
-        rotation=poses.rotation + turn,
-        x=poses.x + cos * right + sin * down,
-        y=poses.y - sin * right + cos * down,
-        mirrored=poses.mirrored.expand_as(turn),
-    )
+    x, y = poses.x + cos * right + sin * down, poses.y - sin * right + cos * down
+    return Placements(poses.scale * zoom, poses.rotation + turn, x, y, poses.mirrored.expand_as(x))

@@ -1,14 +1,39 @@
-"""What a fit did, and what went wrong with its components, in plain words."""
+"""What a fit did: the stage results that are enough to continue it, and a report in words."""
 
 from dataclasses import dataclass
+from itertools import compress
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from mlgen.templates.fitting.history import StageResult
 from mlgen.templates.scoring.chunks import Chunks
 from mlgen.templates.scoring.parameters import Parameters
 from mlgen.templates.sphere import correlations
+
+
+@dataclass(frozen=True)
+class StageResult:
+    """The iterations of one stage, in which the background deviations are fixed."""
+
+    restart: int
+    stage: str
+    round: int  # counts from 0 in a stage that repeats
+    parameters: Parameters  # after the last iteration
+    log_ratios: tuple[float, ...] = ()  # the mean over patches before each update; it never falls
+    final: float | None = None  # the mean after the last update, if this stage ended its restart
+
+    def converged(self, tol: float) -> bool:
+        return len(self.log_ratios) > 1 and abs(self.log_ratios[-1] - self.log_ratios[-2]) < tol
+
+    def as_dict(self) -> dict[str, Any]:
+        return vars(self) | {"parameters": self.parameters.as_dict()}
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> "StageResult":
+        fields: dict[str, Any] = saved | {"parameters": Parameters(**saved["parameters"])}
+        return cls(**fields)
+
 
 MERGED_CORRELATION = 0.98
 EMPTIED_PATCHES = 0.5
@@ -28,15 +53,12 @@ def diagnose(parameters: Parameters, chunks: Chunks) -> Diagnosis:
     alike = correlations(parameters.templates, parameters.templates).numpy()[first, second]
     merged = alike > MERGED_CORRELATION
     used = np.any([chunks.places.fits(group.size) for group in chunks.patches.groups], axis=0)
+    unused = compress(chunks.places.warps.poses.warps, ~used)
     return Diagnosis(
         emptied=emptied.nonzero()[:, 0].tolist(),
         merged=list(zip(first[merged].tolist(), second[merged].tolist(), strict=True)),
         max_correlation=float(alike.max()) if len(alike) else None,
-        unused_warps=[
-            (s, a)
-            for (s, a, flip), fits in zip(chunks.places.warps.poses.warps, used, strict=True)
-            if not fits and not flip
-        ],
+        unused_warps=[(scale, angle) for scale, angle, mirrored in unused if not mirrored],
     )
 
 

@@ -11,7 +11,7 @@ from mlgen.core.errors import InputError
 from mlgen.core.guest import as_guest
 from mlgen.core.images.patches import PatchesLike
 from mlgen.core.seeds import Stream, seeded
-from mlgen.templates.backgrounds.interface import Background, DrawnOnce
+from mlgen.templates.backgrounds.simple import Background, DrawnOnce
 from mlgen.templates.fitting.em import EM
 from mlgen.templates.fitting.options import FitOptions
 from mlgen.templates.models.mixture import TemplateMixture

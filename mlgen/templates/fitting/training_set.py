@@ -10,7 +10,7 @@ from mlgen.core.devices import resolve_device
 from mlgen.core.errors import InputError
 from mlgen.core.images.patches import Patches, PatchesLike
 from mlgen.core.seeds import seeded
-from mlgen.templates.backgrounds.interface import Background, BackgroundSample, draw_for_fitting
+from mlgen.templates.backgrounds.simple import Background, BackgroundSample, draw_for_fitting
 from mlgen.templates.fitting.options import FitOptions
 from mlgen.templates.front_ends.extractor import BATCH
 from mlgen.templates.models.mixture import TemplateMixture

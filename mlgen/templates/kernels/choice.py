@@ -6,8 +6,7 @@ from importlib.util import find_spec
 import torch
 
 from mlgen.core.errors import InputError
-from mlgen.templates.kernels.interface import Kernel
-from mlgen.templates.kernels.plain import TorchKernel
+from mlgen.templates.kernels.plain import Kernel
 from mlgen.templates.scoring.chunks import Chunks
 
 KERNELS = ("auto", "torch", "fused")
@@ -25,7 +24,7 @@ def choose_kernel(name: str, chunks: Chunks) -> type[Kernel]:
             "patch; use `kernel='auto'`"
         )
     if name == "torch" or (name == "auto" and not (on_cpu and can_fuse)):
-        return TorchKernel
+        return Kernel
     # Numba and Triton take a while to import, and scoring needs neither.
     if on_cpu:
         from mlgen.templates.kernels.cpu.kernel import CpuKernel

@@ -22,8 +22,12 @@ from mlgen.templates.scoring.windows import (
 )
 
 
-class TorchKernel:
-    """Plain torch operations, for any device and dtype."""
+class Kernel:
+    """Plain torch operations, for any device and dtype. The fused kernels override them.
+
+    A kernel sees a score's numbers and posed templates, and no model. It works for one set of
+    patches, which it keeps prepared if they fit the memory budget.
+    """
 
     def __init__(self, chunks: Chunks) -> None:
         self.chunks = chunks
@@ -32,11 +36,21 @@ class TorchKernel:
     def statistics(
         self, score: Score, posed: PosedTemplates, part: Chunks, pull: bool = True
     ) -> Statistics:
+        """The E step on ``part``, which is the kernel's ``chunks`` or comes from their ``of``.
+
+        Without ``pull``, the statistics that only a template step reads may be left at zero.
+        """
         return reduce(add, (statistics_of(Terms(score, posed, c)) for c in self._each(part)))
 
     def best_poses(
         self, posed: PosedTemplates, penalties: Callable[[Size], Tensor], lowest: float
     ) -> tuple[Tensor, ...]:
+        """(N, P) merit, correlation, warp, place down and place across, group after group.
+
+        A merit is the squared correlation, times the share of the warp that lies in the patch,
+        plus the place's entry in the (Y, X) ``penalties`` for the patch's size. A correlation
+        counts as no less than ``lowest``.
+        """
         chunks, results = self.chunks, []
         # Batches of the model's own size keep memory at what an E step takes.
         splits = (value.split(chunks.n_templates, 1) for value in vars(posed).values())
@@ -55,6 +69,7 @@ class TorchKernel:
         return tuple(torch.cat(values) for values in zip(*results, strict=True))
 
     def driving(self, update: Update, repeats: bool) -> Update:
+        """``update``, run as suits the kernel. It ``repeats`` if each call does the same work."""
         return update
 
     def _each(self, part: Chunks) -> Iterable[Chunk]:

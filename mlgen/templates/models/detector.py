@@ -7,8 +7,8 @@ from typing import Any, Self
 from torch import nn
 
 from mlgen.core.errors import InputError
-from mlgen.templates.backgrounds.interface import MAX_MOMENT_NUMBERS
 from mlgen.templates.backgrounds.photographic import Clutter
+from mlgen.templates.backgrounds.simple import MAX_MOMENT_NUMBERS
 from mlgen.templates.front_ends.extractor import Extractor
 from mlgen.templates.front_ends.gradients import CELL, Gradients
 from mlgen.templates.front_ends.resizing import Resize
@@ -65,10 +65,5 @@ class Detector(TemplateMixture):
 
     @classmethod
     def _shaped_by(cls, config: dict[str, Any], front_end: nn.Module | None) -> Self:
-        return cls(
-            config["n_templates"],
-            config["crop_size"],
-            config["one_sided"],
-            config["channels"],
-            front_end,
-        )
+        plain = {key: config[key] for key in ("n_templates", "one_sided", "channels")}
+        return cls(**plain, size=config["crop_size"], front_end=front_end)

@@ -16,9 +16,9 @@ from mlgen.core.images.forms import Reader
 from mlgen.core.images.patches import Patches, PatchesLike
 from mlgen.core.memory import Memory
 from mlgen.core.seeds import seeded
-from mlgen.templates.backgrounds.interface import Background
 from mlgen.templates.backgrounds.photographic import Natural
 from mlgen.templates.backgrounds.photographs import Photographs, photographs_for
+from mlgen.templates.backgrounds.simple import Background
 from mlgen.templates.models.sampling import (
     blend_with_means,
     draw_backgrounds,

@@ -15,7 +15,7 @@ from mlgen.core.images.patches import Patches, PatchesLike, format_size
 from mlgen.core.images.storage import batches
 from mlgen.core.memory import Memory
 from mlgen.core.seeds import seeded
-from mlgen.templates.backgrounds.interface import Background, draw_for_fitting
+from mlgen.templates.backgrounds.simple import Background, draw_for_fitting
 from mlgen.templates.models.copula import N_KNOTS, GaussianCopula
 from mlgen.templates.models.sampling import draw_backgrounds, project
 from mlgen.templates.models.template_model import TemplateModel, require_size

@@ -8,7 +8,7 @@ from torch import Tensor
 from mlgen.core.errors import check_range
 from mlgen.core.images.patches import Patches, Shape
 from mlgen.core.images.ranges import IMAGE
-from mlgen.templates.backgrounds.interface import Background
+from mlgen.templates.backgrounds.simple import Background
 from mlgen.templates.front_ends.extractor import Extractor
 from mlgen.templates.sphere import standardize
 

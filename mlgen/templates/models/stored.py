@@ -77,11 +77,11 @@ class StoredMixture(TemplateModel):
         self.box_size: tuple[float, float] = window
         self.calibration: Calibration | None = None
 
-        initial = vars(Parameters.initial(self.templates.detach(), self.poses)) | {
+        initial = vars(Parameters.initial(self.templates.detach(), self.poses))
+        means = None if extractor.is_linear else torch.zeros(n_templates, self.channels, *window)
+        initial = initial | {
             "null": torch.tensor([0.5, 1, 0, 1]) if variance else None,
-            "means": None
-            if extractor.is_linear
-            else torch.zeros(n_templates, self.channels, *window),
+            "means": means,
         }
         for name, value in list(initial.items())[1:]:  # all but the templates
             self.register_buffer(name, value)

@@ -15,8 +15,7 @@ from mlgen.core.images.forms import Reader
 from mlgen.core.images.patches import Patches, PatchesLike, Size, as_patches, format_size
 from mlgen.core.images.pictures import encoded, image_grid
 from mlgen.core.memory import Memory
-from mlgen.templates.backgrounds.interface import Background
-from mlgen.templates.backgrounds.noise import IID
+from mlgen.templates.backgrounds.simple import IID, Background
 from mlgen.templates.scoring.reducers import Matches
 from mlgen.templates.sphere import standardize
 
@@ -86,7 +85,7 @@ class TemplateModel(ConfiguredModule):
 
     def picture(self) -> Image.Image:
         """The templates with their numbers, as a notebook shows the model."""
-        return image_grid(self.pictures.detach(), self.captions())
+        return image_grid(self.pictures, self.captions())
 
     def _repr_png_(self) -> bytes:
         return encoded(self.picture())

@@ -112,15 +112,10 @@ class Warps:
             return self._centre(canvases)[0]
         where, shape = repeatable_device(canvases), (len(canvases), math.prod(canvases.shape[1:3]))
         # grid_sample's own backward, as autograd would have to sample first.
-        back, _ = torch.ops.aten.grid_sampler_2d_backward(
-            self._centre(canvases).flatten(1, 2).to(where),
-            canvases.new_zeros(*shape, *self.size, device=where),
-            self.grid.to(where),
-            BILINEAR,
-            BORDER,
-            True,
-            [True, False],
-        )
+        gradient = self._centre(canvases).flatten(1, 2).to(where)
+        inputs = canvases.new_zeros(*shape, *self.size, device=where), self.grid.to(where)
+        backward = torch.ops.aten.grid_sampler_2d_backward
+        back, _ = backward(gradient, *inputs, BILINEAR, BORDER, True, [True, False])
         return back.sum(0).unflatten(0, canvases.shape[1:3]).to(canvases.device)
 
     def _centre(self, canvases: Tensor) -> Tensor:

@@ -67,8 +67,6 @@ def _piece(image: Tensor, side: int, generator: torch.Generator) -> Tensor:
     zoom, down, across = torch.rand(3, generator=generator).tolist()
     zoom = max(0.5**zoom, min(1.0, side / max(image.shape[1:])))
     wide = round(side / zoom)
-    top, left = (
-        int(down * max(0, image.shape[1] - wide)),
-        int(across * max(0, image.shape[2] - wide)),
-    )
+    top = int(down * max(0, image.shape[1] - wide))
+    left = int(across * max(0, image.shape[2] - wide))
     return View.of(image[:, top : top + wide, left : left + wide], (zoom, zoom)).pixels

@@ -26,17 +26,11 @@ class Parameters:
     @classmethod
     def initial(cls, templates: Tensor, poses: Poses) -> "Parameters":
         """Equal weights and priors, rates of 1, and the i.i.d. background."""
-        count, lengths = len(templates), map(len, poses.axes[: 2 + poses.mirror])
-        return cls(
-            templates=templates,
-            weights=templates.new_full((count,), 1 / count),
-            rates=templates.new_ones(count),
-            sigmas=templates.new_full((count,), math.prod(templates.shape[1:]) ** -0.5),
-            **{
-                k: templates.new_full((count, n), 1 / n)
-                for k, n in zip(PRIORS, lengths, strict=False)
-            },
-        )
+        count, axes = len(templates), poses.axes[: 2 + poses.mirror]
+        shapes = [(count,), *((count, len(axis)) for axis in axes)]
+        weights, *priors = (templates.new_full(shape, 1 / shape[-1]) for shape in shapes)
+        sigmas = torch.full_like(weights, math.prod(templates.shape[1:]) ** -0.5)
+        return cls(templates, weights, torch.ones_like(weights), sigmas, *priors)
 
     def as_dict(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if value is not None}

@@ -107,12 +107,9 @@ def best_matches(score: Score, posed: PosedTemplates, chunks: Chunks) -> Matches
     columns = chunks.patches.gather(map(row, chunks)).T
     warp, template, down, across = columns[:4].long()
     correlation, log_ratio, null = columns[4:].to(chunks.dtype).contiguous()
-    return Matches(
-        **vars(chunks.places.placements(warp, down, across)),
-        template=template.masked_fill(null > 0.5, -1),
-        correlation=correlation,
-        log_ratio=log_ratio,
-    )
+    where = vars(chunks.places.placements(warp, down, across))
+    template = template.masked_fill(null > 0.5, -1)
+    return Matches(**where, template=template, correlation=correlation, log_ratio=log_ratio)
 
 
 def unravel(flat: Tensor, shape: Sequence[int]) -> list[Tensor]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mlgen.core.errors import InputError
-from mlgen.templates.backgrounds.interface import MAX_MOMENT_NUMBERS
+from mlgen.templates.backgrounds.simple import MAX_MOMENT_NUMBERS
 from mlgen.templates.fitting.steps.m_step import EMPTY_COUNT, template_gradient
 from mlgen.templates.poses.places import Places
 from mlgen.templates.poses.table import Poses

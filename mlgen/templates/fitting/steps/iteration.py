@@ -9,8 +9,8 @@ from torch import Tensor
 
 from mlgen.core.errors import InputError
 from mlgen.core.ranks import Ranks
-from mlgen.templates.fitting.history import StageResult
 from mlgen.templates.fitting.options import FitOptions
+from mlgen.templates.fitting.report import StageResult
 from mlgen.templates.fitting.schedules import Stage
 from mlgen.templates.fitting.steps.exact_sigma import SecondMoment, check_poses, exact_step
 from mlgen.templates.fitting.steps.m_step import m_step

@@ -63,14 +63,9 @@ def m_step(
     null = old.null
     if null is not None:
         null = step_component(null, statistics.null_count, statistics.null_variance, counts.sum())
-    new = Parameters(
-        templates=templates.where(alive[:, None, None, None], old.templates),
-        weights=_probabilities(counts),
-        rates=rates.where(alive, old.rates),
-        sigmas=old.sigmas,
-        **priors,
-        null=null,
-    )
+    templates = templates.where(alive[:, None, None, None], old.templates)
+    weights, rates = _probabilities(counts), rates.where(alive, old.rates)
+    new = Parameters(templates, weights, rates, old.sigmas, **priors, null=null)
     return new.map(lambda value: value.to(parameters.templates.dtype))
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from mlgen.core.images.patches import Patches
 from mlgen.core.images.ranges import IMAGE
 from mlgen.core.seeds import seeded_numpy
-from mlgen.templates.fitting.history import StageResult
+from mlgen.templates.fitting.report import StageResult
 from mlgen.templates.scoring.densities import mean_correlation, solve_rate
 from mlgen.templates.scoring.parameters import Parameters
 from mlgen.templates.sphere import standardize
@@ -47,12 +47,9 @@ def blend(old: Parameters, new: Parameters, step: float, may_negate: bool = True
         weight = torch.lerp(null[0], new.null[0], step)
         variance = torch.lerp(1 / null[1], 1 / new.null[1], step * new.null[0] / weight)
         null = torch.cat([torch.stack([weight, 1 / variance]), null[2:]])
+    templates = standardize(templates) * torch.where(means < 0, -1, 1).view(-1, 1, 1, 1)
+    priors = {k: torch.lerp(v, new.priors[k], steps[:, None]) for k, v in old.priors.items()}
     blended = Parameters(
-        templates=standardize(templates) * torch.where(means < 0, -1, 1).view(-1, 1, 1, 1),
-        weights=weights,
-        rates=solve_rate(means.abs()),
-        sigmas=new.sigmas,
-        **{k: torch.lerp(v, new.priors[k], steps[:, None]) for k, v in old.priors.items()},
-        null=null,
+        templates, weights, solve_rate(means.abs()), new.sigmas, **priors, null=null
     )
     return blended.map(lambda value: value.to(dtype))

@@ -65,11 +65,8 @@ def support_of(places: Places) -> Support:
     warp, *_ = pixels = places.support_pixels()
     # Patches of a single size let a run go on into the next row, where the two adjoin.
     wide = (places.rows.canvas + 1, places.columns.canvas + 1)
-    offsets = _offsets(
-        pixels,
-        places,
-        wide if places.rows.shifts else (places.rows.smallest, places.columns.smallest),
-    )
+    only = places.rows.smallest, places.columns.smallest
+    offsets = _offsets(pixels, places, wide if places.rows.shifts else only)
     along, span = _along_rows(offsets, warp), SPAN if places.rows.shifts else 1
     slots = np.arange(len(offsets)) + (span - 1) * (np.cumsum(along == 0) - 1)
     lanes = along % LANES
@@ -117,6 +114,7 @@ def geometry_of(places: Places, support: Support, size: Size) -> Geometry:
     with_gaps = np.zeros(support.length, np.int32)
     with_gaps[slots + span - 1] = offsets + span - 1  # only the gaps keep this
     with_gaps[slots] = offsets
+    log_priors = window_log_priors(from_numpy(windows.counts), from_numpy(windows.places))
     return Geometry(
         span=np.intp(span),
         inside=np.append(inside, np.zeros(LANES, np.float32)),
@@ -125,9 +123,7 @@ def geometry_of(places: Places, support: Support, size: Size) -> Geometry:
         anchors=position(windows.anchor_y, windows.anchor_x),
         overlaps=windows.overlap.astype(np.int32),
         counts=windows.counts.astype(np.float32),
-        log_priors=window_log_priors(from_numpy(windows.counts), from_numpy(windows.places))
-        .float()
-        .numpy(),
+        log_priors=log_priors.float().numpy(),
         window_heads=_heads(starts, np.arange(len(starts)), warp, n_warps, span),
         pixel_bounds=np.append(slots, support.length)[np.searchsorted(owner, every_warp)],
         offsets=with_gaps,

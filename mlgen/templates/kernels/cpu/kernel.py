@@ -22,6 +22,7 @@ from mlgen.templates.kernels.cpu.products import (
 from mlgen.templates.kernels.cpu.statistics import DROPPED, NEVER, Scratch, Sums, Terms, accumulate
 from mlgen.templates.kernels.cpu.tasks import Task, Tasks, batch_length
 from mlgen.templates.kernels.cpu.vectors import LANES, TILE
+from mlgen.templates.kernels.plain import Kernel
 from mlgen.templates.scoring.chunks import Chunks
 from mlgen.templates.scoring.parameters import Parameters, Update
 from mlgen.templates.scoring.score import Score
@@ -33,8 +34,8 @@ from mlgen.templates.scoring.windows import PosedTemplates
 CountsByFits = dict[bytes, np.ndarray]
 
 
-class CpuKernel:
-    """The fused E step and pose search, for float32 on a CPU. See ``interface.Kernel``."""
+class CpuKernel(Kernel):
+    """The fused E step and pose search, for float32 on a CPU."""
 
     def __init__(self, chunks: Chunks) -> None:
         self.chunks, self.tasks = chunks, Tasks(chunks)
@@ -45,11 +46,8 @@ class CpuKernel:
     ) -> Statistics:
         filters, null = filters_of(posed, self.support), score.null
         constants = np.zeros(0) if null is None else torch.stack(Constants.of(null)).numpy()
-        rates, curvatures, count = (
-            in_blocks(score.rates),
-            in_blocks(score.curvatures),
-            part.n_templates,
-        )
+        rates, curvatures = in_blocks(score.rates), in_blocks(score.curvatures)
+        count = part.n_templates
 
         @lru_cache(None)
         def offsets_for(fits: bytes) -> np.ndarray:

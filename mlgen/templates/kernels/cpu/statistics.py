@@ -216,10 +216,8 @@ def _null_term(
     for done in range(0, count, LANES):
         term, variance = _null_terms(log_variances, start + done, count - done, null)
         share = keep_first(count - done, exp(larger(term - peak, -40)), 0)
-        shares, variances = (
-            shares + share,
-            variances + share * keep_first(count - done, variance, 0),
-        )
+        shares = shares + share
+        variances = variances + share * keep_first(count - done, variance, 0)
     return null[0] + peak + math.log(total(shares) / count), total(variances) / total(shares)
 
 

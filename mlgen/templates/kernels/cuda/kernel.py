@@ -15,7 +15,7 @@ from mlgen.core.memory import kept_within
 from mlgen.templates.kernels.cuda import programs
 from mlgen.templates.kernels.cuda.graphs import Replayed
 from mlgen.templates.kernels.cuda.work import ROWS, Work, plan, segments_of, work_for
-from mlgen.templates.kernels.plain import TorchKernel
+from mlgen.templates.kernels.plain import Kernel
 from mlgen.templates.scoring.chunks import Chunks
 from mlgen.templates.scoring.parameters import Parameters, Update
 from mlgen.templates.scoring.score import Score
@@ -30,8 +30,8 @@ MAX_LANES = 64  # templates in a block
 NEVER = -1e30  # the term of a lane that holds no template
 
 
-class CudaKernel(TorchKernel):
-    """The E step is fused; the search for poses is torch's. See ``interface.Kernel``."""
+class CudaKernel(Kernel):
+    """The E step is fused; the search for poses is torch's."""
 
     def __init__(self, chunks: Chunks) -> None:
         super().__init__(chunks)
@@ -84,10 +84,8 @@ class CudaKernel(TorchKernel):
         if part is self.chunks and self._work is not None:
             return self._work
         numbers = self.n_pixels * self.blocks * self.lanes
-        works = (
-            work_for(pieces, part, self.segments, numbers)
-            for pieces in plan(part, self.segments, self.blocks, numbers)
-        )
+        chunks = plan(part, self.segments, self.blocks, numbers)
+        works = (work_for(pieces, part, self.segments, numbers) for pieces in chunks)
         if part is self.chunks and part.can_keep(self._kept_bytes):
             self._work = list(works)
             return self._work

@@ -87,13 +87,8 @@ def work_for(
     def joined(arrays: list[np.ndarray], dtype: torch.dtype) -> Tensor:
         return upload(torch.as_tensor(np.concatenate(arrays), dtype=dtype), chunks.device)
 
-    pixels, gains = zip(
-        *(
-            stretch_losslessly(upload(p.read().detach(), chunks.device), torch.float32)
-            for p in pieces
-        ),
-        strict=True,
-    )
+    uploaded = (upload(piece.read().detach(), chunks.device) for piece in pieces)
+    pixels, gains = zip(*(stretch_losslessly(p, torch.float32) for p in uploaded), strict=True)
     return Work(
         table=joined(tables, torch.int32),
         constants=joined(constants, torch.float32),
