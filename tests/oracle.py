@@ -40,14 +40,19 @@ def corners(length, box, poses):
     return places if poses.shifts else [p for p in places if p == (length - box) // 2]
 
 
-def terms(model, patch):
-    """{(template, scale, rotation, y, x): log term} for one (H, W) or (C, H, W) patch."""
+def terms(model, patch, flipped=False):
+    """{(template, scale, rotation, y, x): log term} for one (H, W) or (C, H, W) patch.
+
+    With a mirror, these are the terms of the templates as they are, or of the ``flipped`` ones.
+    """
     patch = np.asarray(patch, dtype=float)
     patch = patch.reshape(-1, *patch.shape[-2:])
     _, height, width = patch.shape
     p = {name: value.cpu().double().numpy() for name, value in model.state_dict().items()}
     poses, result = model.poses, {}
     for m, template in enumerate(p["templates"]):
+        template = template[..., ::-1] if flipped else template
+        side = p["mirror_priors"][m, int(flipped)] if poses.mirror else 1
         rate, own, prior_in_reach = p["rates"][m], {}, 0.0
         for z, scale in enumerate(poses.scales):
             for a, degrees in enumerate(poses.rotations):
@@ -65,7 +70,7 @@ def terms(model, patch):
                     s = correlation(pixels[:, i, j].ravel(), patch[:, top + i, left + j].ravel())
                     variance = p["sigmas"][m] ** 2 * template[0].size / len(i)
                     own[m, scale, degrees, top + (bh - 1) / 2, left + (bw - 1) / 2] = (
-                        math.log(p["weights"][m] * prior / len(places))
+                        math.log(p["weights"][m] * side * prior / len(places))
                         + math.log(rate / (1 - math.exp(-2 * rate)))
                         - rate * (1 - s)
                         + math.log(2 * math.pi * variance) / 2
@@ -76,4 +81,7 @@ def terms(model, patch):
 
 
 def log_ratios(model, patches):
-    return np.array([logsumexp(list(terms(model, patch).values())) for patch in patches])
+    sides = (False, True)[: 1 + model.poses.mirror]
+    return np.array(
+        [logsumexp([t for s in sides for t in terms(model, p, s).values()]) for p in patches]
+    )

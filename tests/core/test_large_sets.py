@@ -166,7 +166,7 @@ def test_mini_batches_recover_planted_templates_and_full_em_s_likelihood(device)
 
 @pytest.mark.parametrize("schedule", ["distinct", "exact", "fixed"])
 def test_a_mini_batch_fit_resumes_and_keeps_what_a_stage_holds(faces, schedule):
-    background = mlgen.templates.backgrounds.interface.DrawnOnce(Natural())
+    background = mlgen.backgrounds.DrawnOnce(Natural())
 
     def run(history=(), steps=None):
         options = mlgen.FitOptions(max_iter=3, batch_size=20, schedule=schedule)
