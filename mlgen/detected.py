@@ -68,9 +68,8 @@ class TemplateDetections(Primitives):
         for start in range(0, len(images), BATCH):
             indices, parts = list(range(start, min(start + BATCH, len(images)))), []
             for index in indices:
-                found = scanner.detect(
-                    as_image(images[index], data.describe(index), self.channels), SCAN, -torch.inf
-                )[0]
+                image = as_image(images[index], data.describe(index), self.channels)
+                found = scanner.detect(image, SCAN, -torch.inf)[0]
                 found = found[found.correlation >= self.threshold][:MAX_POINTS]
                 xy = torch.stack([found.x, found.y], 1).to(device, torch.float32).repeat(copies, 1)
                 rows = torch.arange(copies, device=device).repeat_interleave(len(found))

@@ -31,9 +31,7 @@ KINDS: dict[str, type[Model]] = {
     "template_mixture": TemplateMixture,
     "principal_templates": PrincipalTemplates,
 }
-PRIMITIVES: dict[str, Any] = {
-    kind.name: kind for kind in (GradientEdgels, GaborEdges, OwnPoints, TemplateDetections)
-}
+PRIMITIVES: Any = {k.name: k for k in (GradientEdgels, GaborEdges, OwnPoints, TemplateDetections)}
 BACKGROUNDS = {kind.name: kind for kind in (IID, GRF, Recorded)}
 
 
@@ -131,9 +129,8 @@ def _check_front_end(checkpoint: dict[str, Any], front_end: nn.Module | None) ->
         )
     trial, prefix = copy.deepcopy(front_end), "front_end."
     try:
-        trial.load_state_dict(
-            {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
-        )
+        own = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
+        trial.load_state_dict(own)
         maps = Extractor.probed(trial, None, config["channels"]).probe()[:PROBED_CHANNELS]
         is_same = torch.dist(maps.float(), checkpoint["probe"]) <= 0.02 * checkpoint["probe"].norm()
     except RuntimeError:

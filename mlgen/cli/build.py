@@ -73,9 +73,8 @@ def build_model(config: TrainConfig, patches: Patches, count: int) -> TemplateMo
 def _mixture(config: TrainConfig, patches: Patches, **shared: Any) -> TemplateModel:
     model, poses = config.model, Poses(**vars(config.poses))
     resize = None if model.resolution is None else Downsample(model.resolution)
-    cells = Extractor.probed(shared["front_end"], resize, shared["channels"]).cells(
-        patches.smallest
-    )
+    extractor = Extractor.probed(shared["front_end"], resize, shared["channels"])
+    cells = extractor.cells(patches.smallest)
     size = default_template_size(cells, poses) if model.size is None else model.size
     return TemplateMixture(size=size, poses=poses, variance=model.variance, resize=resize, **shared)
 

@@ -50,9 +50,8 @@ def build_backgrounds(
         kind.name: kind for kind in (IID(), GRF(config.bandwidth), natural, Clutter(photographs))
     }
     if node[TARGET]:
-        return _instantiate(
-            "background", node | {"photographs": photographs}, Background, [*known, "photographs"]
-        ), kinds
+        node = node | {"photographs": photographs}
+        return _instantiate("background", node, Background, [*known, "photographs"]), kinds
     _refuse_others("background", node, known)
     if config.name not in kinds:
         raise InputError(f"background.name={config.name}: choose a background with background=")
@@ -66,9 +65,8 @@ def _instantiate(name: str, node: Node, base: type, optional: Sequence[str] = ()
     try:
         taken = inspect.signature(get_object(node[TARGET])).parameters
         own = {key: value for key, value in node.items() if key not in optional}
-        made = instantiate(own, _partial_=True, _convert_="all")(
-            **{key: node[key] for key in optional if key in taken}
-        )
+        named = {key: node[key] for key in optional if key in taken}
+        made = instantiate(own, _partial_=True, _convert_="all")(**named)
     except (ImportError, ValueError, TypeError) as error:
         raise InputError(
             f"{name}._target_={node[TARGET]} could not be made "

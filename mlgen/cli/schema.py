@@ -107,28 +107,27 @@ class TrainConfig(CommandConfig):
 
 
 @dataclass
-class ScoreConfig(CommandConfig):
+class ReadingConfig(CommandConfig):
+    """For the commands that go through images with a checkpoint."""
+
     checkpoint: str | None = None
-    data: DataConfig = section(DataConfig)
-    chunk_size: int | None = None
-    memory: Any = settings_of(Memory)
+    data: Any = section(DataConfig)
     resume: str | None = None
 
 
 @dataclass
-class PhotographsConfig:
-    path: str | None = None
+class ScoreConfig(ReadingConfig):
+    chunk_size: int | None = None
+    memory: Any = settings_of(Memory)
 
 
 @dataclass
-class DetectConfig(CommandConfig):
-    checkpoint: str | None = None
+class DetectConfig(ReadingConfig):
     data: Any = settings_of(DataConfig, "size")
     false_alarms: float = FALSE_ALARMS
     scan: Any = settings_of(Scan)
-    background: PhotographsConfig = section(PhotographsConfig)
+    background: Any = settings_of(DataConfig, "key", "size")
     overlays: int = 100
-    resume: str | None = None
 
 
 @dataclass
@@ -136,11 +135,6 @@ class SampleConfig(CommandConfig):
     checkpoint: str | None = None
     n: int = 18
     seed: int = 0
-
-
-@dataclass
-class ComposeDataConfig(DataConfig):
-    root: str | None = None
 
 
 @dataclass
@@ -162,7 +156,7 @@ class PrimitivesConfig:
 
 @dataclass
 class ComposeConfig(CommandConfig):
-    data: ComposeDataConfig = section(ComposeDataConfig)
+    data: Any = settings_of(TrainingDataConfig, "part", "count", "colour", "validation")
     primitives: PrimitivesConfig = section(PrimitivesConfig)
     learn: Any = settings_of(LearnOptions, "seed", "device", extra=[SAVE_SECONDS])
     study: ComposeStudyConfig = section(ComposeStudyConfig)
@@ -171,16 +165,14 @@ class ComposeConfig(CommandConfig):
 
 
 @dataclass
-class ParseConfig(CommandConfig):
-    checkpoint: str | None = None
-    data: DataConfig = section(DataConfig)
+class ParseConfig(ReadingConfig):
     groupings: int = GROUPINGS
     overlays: int = 32
     seed: int = 0
-    resume: str | None = None
 
 
-SCHEMAS = {k.__name__.removesuffix("Config").lower(): k for k in CommandConfig.__subclasses__()}
+KINDS = TrainConfig, ScoreConfig, DetectConfig, SampleConfig, ComposeConfig, ParseConfig
+SCHEMAS = {kind.__name__.removesuffix("Config").lower(): kind for kind in KINDS}
 
 
 def owner_of(experiment: str) -> str:

@@ -1,7 +1,7 @@
 """A job's config as plain values and as typed objects."""
 
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.utils import to_absolute_path
@@ -18,12 +18,8 @@ Schema = TypeVar("Schema")
 def read_settings(config: DictConfig) -> Settings:
     settings = dict(_flatten(OmegaConf.to_container(config, resolve=True, throw_on_missing=True)))
     for key, value in settings.items():
-        is_open = key.partition(".")[0] in PLUG_INS
-        if (
-            not is_open
-            and isinstance(value, list)
-            and not all(isinstance(item, int | float) for item in value)
-        ):
+        is_list = isinstance(value, list) and key.partition(".")[0] not in PLUG_INS
+        if is_list and not all(isinstance(item, int | float) for item in value):
             raise InputError(f"{key}={value}: give a plain list of numbers")
         if key in PATH_KEYS and value == "":
             raise InputError(f"{key} is empty; give a path")
@@ -44,9 +40,7 @@ def to_config(settings: Settings, schema: type) -> DictConfig:
 
 
 def to_object(settings: Settings, schema: type[Schema]) -> Schema:
-    typed = OmegaConf.to_object(to_config(settings, schema))
-    assert isinstance(typed, schema)
-    return typed
+    return cast(Schema, OmegaConf.to_object(to_config(settings, schema)))
 
 
 def typed_keys() -> set[str]:

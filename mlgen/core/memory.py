@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Protocol, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,13 +14,8 @@ from mlgen.core.errors import check_range
 MOST_CUDA_MEGABYTES = 8192
 
 
-class HasBytes(Protocol):
-    @property
-    def nbytes(self) -> int: ...
-
-
 Key = TypeVar("Key", bound=Hashable)
-Arrays = TypeVar("Arrays", bound=tuple[HasBytes, ...])
+Arrays = TypeVar("Arrays", bound=tuple[Any, ...])
 
 
 @dataclass(frozen=True)

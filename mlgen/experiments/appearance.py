@@ -1,5 +1,7 @@
 """The studies that show what a model has learned: sections 4.1, 4.2, 4.5, 4.6 and 4.7."""
 
+from typing import Any
+
 import torch
 
 from mlgen.core.seeds import seeded
@@ -33,9 +35,8 @@ class Likelihoods(Study):
 
     def examine(self, fitted: Fitted) -> Findings:
         iid = fitted.backgrounds["iid"]
-        features = fitted.refit(
-            self.patches, iid, schedule="features", tol=0, max_iter=COLLAPSE_ITERATIONS
-        )
+        long_run: Any = {"schedule": "features", "tol": 0, "max_iter": COLLAPSE_ITERATIONS}
+        features = fitted.refit(self.patches, iid, **long_run)
         sections, metrics, lines = [], {}, []
         for name, model in (("data", fitted.mixture), ("feature", features)):
             if alike := _pair_correlations(model):

@@ -71,6 +71,7 @@ class Letters(LibraryStudy):
 
 @dataclass
 class Digits(LibraryStudy):
+    least = max(LABELS_A_CLASS) + 1  # images in a class
     labels: np.ndarray
 
     def examine(self, library: CompositionLibrary) -> Findings:
@@ -99,23 +100,21 @@ class Digits(LibraryStudy):
 class Animals(LibraryStudy):
     """The library sees only the cats; its features then have to tell all the classes apart."""
 
+    least = FOLDS  # images in a class
     everyone: Patches
     labels: np.ndarray
 
     def examine(self, library: CompositionLibrary) -> Findings:
         pooled = self._accuracy(library(self.everyone).cpu().numpy())
         best = max(map(self._accuracy, _hogs(self.everyone)))
-        summary = (
-            f"{len(set(self.labels))} classes, {FOLDS} folds: pooled features {pooled:.3f}, "
-            f"HOG {best:.3f}."
-        )
+        summary = f"{len(set(self.labels))} classes, {FOLDS} folds: "
+        summary += f"pooled features {pooled:.3f}, HOG {best:.3f}."
         return Findings(summary, {"pooled_accuracy": pooled, "hog_accuracy": best})
 
     def _accuracy(self, features: np.ndarray) -> float:
         folds = StratifiedKFold(FOLDS, shuffle=True, random_state=0)
-        return mean(
-            cross_val_score(LinearSVC(random_state=0), features, self.labels, cv=folds).tolist()
-        )
+        scores = cross_val_score(LinearSVC(random_state=0), features, self.labels, cv=folds)
+        return float(scores.mean())
 
 
 def _top_models(parses: list[Parse], repaired: bool) -> Tensor:

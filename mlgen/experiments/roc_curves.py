@@ -34,10 +34,8 @@ class Curve:
         rng, rates = seeded_numpy(seed), self.false_alarms()
         _, person = np.unique(self.people, return_inverse=True)
         _, sizes = np.unique(self.photographs, return_counts=True)
-        people, photographs = (
-            rng.multinomial(n, np.full(n, 1 / n), N_RESAMPLES)
-            for n in (person.max() + 1, len(sizes))
-        )
+        counts = person.max() + 1, len(sizes)
+        people, photographs = (rng.multinomial(n, np.full(n, 1 / n), N_RESAMPLES) for n in counts)
         resampled = photographs @ self.counts.T / (photographs @ sizes)[:, None]
         result: dict[str, float | list[float]] = {}
         for name, values, draws in (

@@ -66,7 +66,7 @@ class Board:
             self.writer.add_figure(tag, picture, self.step, close=False)
         else:
             self.writer.add_image(
-                tag, np.moveaxis(np.array(picture.convert("RGB")), 2, 0), self.step
+                tag, np.array(picture.convert("RGB")).transpose(2, 0, 1), self.step
             )
 
     def text(self, tag: str, text: str) -> None:

@@ -65,7 +65,7 @@ def test_no_tensor_is_left_on_the_cpu(poses, sizes):
         blended = blend(with_null, m_step(with_null, with_variance, places, 0), 0.5)
         results = [
             *m_step(parameters, statistics, places, 0).as_dict().values(),
-            *m_step(parameters, statistics, places, 0, move_templates=False).as_dict().values(),
+            *m_step(parameters, statistics, places, 0, moves=False).as_dict().values(),
             *blended.as_dict().values(),
             *vars(reducers.best_matches(*scoring, chunks)).values(),
             reducers.posterior(*scoring, chunks).joint,

@@ -153,8 +153,8 @@ def test_the_library_search_finds_a_planted_window_and_meets_its_targets():
         torch.tensor(template).expand(2, 1, 10, 10),
         torch.tensor([1, 0.3]).double(),
     )
-    found = search([data.coins(), photograph], templates, targets, (40, 40))
-    np.testing.assert_allclose(found.correlations, targets, atol=1e-3)
-    for window, target in zip(found.windows, targets.tolist(), strict=True):
+    windows, reached = search([data.coins(), photograph], templates, targets, (40, 40))
+    np.testing.assert_allclose(reached, targets, atol=1e-3)
+    for window, target in zip(windows, targets.tolist(), strict=True):
         coarse = window.view(10, 4, 10, 4).mean((1, 3)).flatten()
         assert np.corrcoef(coarse, template.ravel())[0, 1] == pytest.approx(target, abs=1e-3)

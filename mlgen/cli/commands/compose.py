@@ -32,7 +32,7 @@ def run(hydra_config: DictConfig) -> None:
     primitives = earlier.primitives if earlier else _primitives(config)
     study = library_study(config, primitives)
     state = this.state({"data": fingerprint(study.images)})
-    composing = Composing(study.images, primitives, options, state, earlier)
+    composing = Composing(study.images, earlier or primitives, options, state)
 
     with this.open(len(composing.learner.steps)) as board:
         metrics = composing.run(this.folder, board, config.learn.save_seconds)

@@ -5,9 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from matplotlib.figure import Figure
 from omegaconf import DictConfig
-from PIL import Image
 from torch import nn
 from torch.nn.functional import pad
 
@@ -34,11 +32,10 @@ def run(hydra_config: DictConfig) -> None:
     check_folder(folder, protected)
     model: Any = load_checkpoint(config.checkpoint, config, nn.Module)
     model.to(resolve_device(config.device))
-    picture: Image.Image | Figure
     if isinstance(model, CompositionLibrary):
         tables = [rows.cpu() for rows in model.sample(config.n, config.seed)]
         array = torch.cat([pad(rows, (1, 0), value=index) for index, rows in enumerate(tables)])
-        picture = samples_figure(model, tables[:MAX_PICTURED])
+        picture: Any = samples_figure(model, tables[:MAX_PICTURED])
     else:
         samples = model.sample(config.n, config.seed).cpu()
         array, picture = samples.squeeze(1), image_grid(samples[:MAX_PICTURED], columns=6)

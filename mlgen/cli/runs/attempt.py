@@ -1,23 +1,17 @@
 """One start of a command: its settings, its folder, and the earlier start that it continues."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from omegaconf import DictConfig
 
-from mlgen.cli.runs.output import folder_for, is_requeued
+from mlgen.cli import settings
+from mlgen.cli.runs.output import check_folder, folder_for, is_requeued
 from mlgen.cli.schema import TARGET
-from mlgen.cli.settings import (
-    Settings,
-    default_settings,
-    folder_is_named,
-    read_settings,
-    to_config,
-    to_object,
-    typed_keys,
-)
+from mlgen.cli.settings import Settings
 from mlgen.core.errors import InputError
 
 LENGTH_KEYS = ("fit.max_iter", "fit.tol", "fit.n_init")
@@ -38,7 +32,7 @@ class Attempt(ABC, Generic[Saved]):
     """
 
     def __init__(self, command: str, config: DictConfig, schema: type[Any]) -> None:
-        self.command, self.schema, self.settings = command, schema, read_settings(config)
+        self.command, self.schema, self.settings = command, schema, settings.read_settings(config)
         self.source: Path | None = None
         self.earlier: Saved | None = None
         if self.settings["resume"] is not None:
@@ -46,10 +40,14 @@ class Attempt(ABC, Generic[Saved]):
             self.source = source = source.parent if source.is_file() else source
             self.earlier = self.load(source)
             self.settings = _resumed(self.settings_of(self.earlier), self.settings)
-        self.record = to_config(self.settings, schema)
-        self.config = to_object(self.settings, schema)
+        self.record = settings.to_config(self.settings, schema)
+        self.config = settings.to_object(self.settings, schema)
         self.folder = folder_for(self.record)
-        if self.source is not None and not self.is_done(self.source) and not folder_is_named():
+        if (
+            self.source is not None
+            and not self.is_done(self.source)
+            and not settings.folder_is_named()
+        ):
             self.folder = self.source
         elif is_requeued() or not self.is_done(self.folder):
             self._continue_own()
@@ -61,9 +59,15 @@ class Attempt(ABC, Generic[Saved]):
     @abstractmethod
     def is_done(self, folder: Path) -> bool: ...
 
+    def begin(self, is_finished: bool, protected: Sequence[str]) -> None:
+        if is_finished:
+            print(f"The run in {self.source} has already finished.")
+        else:
+            check_folder(self.folder, protected)
+
     def settings_of(self, saved: Any) -> Settings:
         """A setting that did not exist yet had its default."""
-        return default_settings(self.schema) | saved.settings
+        return settings.default_settings(self.schema) | saved.settings
 
     def _continue_own(self) -> None:
         """The same command again, as from a job that was requeued."""
@@ -76,7 +80,7 @@ class Attempt(ABC, Generic[Saved]):
 def _resumed(saved: Settings, given: Settings) -> Settings:
     """The saved settings, with the changes that the user asked for."""
     # A run may be resumed on a machine that lacks its device.
-    typed = typed_keys() | {"resume", "device"}
+    typed = settings.typed_keys() | {"resume", "device"}
     typed |= {"study.name"} if "experiment" in typed else set()
     asked = {key: v for key, v in given.items() if key in typed or key.partition(".")[0] in typed}
     for key, value in saved.items():

@@ -11,7 +11,6 @@ from mlgen.cli.runs.state import RunState, run_saving
 from mlgen.compositions.learning.learner import Learner, Step
 from mlgen.compositions.learning.search import LearnOptions, Search
 from mlgen.compositions.library import CompositionLibrary
-from mlgen.compositions.primitives.sources import Primitives
 from mlgen.core.images.patches import Patches
 from mlgen.reporting.board import Board
 from mlgen.reporting.compositions import tree_figure
@@ -26,27 +25,20 @@ PARSES_SHOWN = 28
 class Composing:
     """Making one checks the input; ``run`` does the work."""
 
-    def __init__(
-        self,
-        data: Patches,
-        primitives: Primitives,
-        options: LearnOptions,
-        state: RunState,
-        earlier: CompositionLibrary | None,
-    ) -> None:
+    def __init__(self, data: Patches, start: Any, options: LearnOptions, state: RunState) -> None:
+        """``start`` is the primitives, or the library of the attempt that is continued."""
         self.data, self.state = data, state
-        self.metadata = {"data_size": state.settings["data.size"]}
-        if earlier is None:
-            self.learner = Learner(data, primitives, options)
+        if state.history is None:
+            self.learner = Learner(data, start, options)
         else:
             search = Search(**state.history["search"])
             steps = [Step(**step) for step in state.history["steps"]]
-            self.learner = Learner(data, primitives, options, earlier.layers, search, steps)
+            self.learner = Learner(data, start.primitives, options, start.layers, search, steps)
 
     @property
     def library(self) -> CompositionLibrary:
         library = self.learner.library
-        library.metadata = self.metadata
+        library.metadata = {"data_size": self.state.settings["data.size"]}
         return library
 
     def run(self, folder: Path, board: Board, save_seconds: float) -> dict[str, Any]:

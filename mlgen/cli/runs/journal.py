@@ -19,7 +19,7 @@ from torch import nn
 from tqdm import tqdm
 
 from mlgen.cli.runs.attempt import Attempt
-from mlgen.cli.runs.output import check_folder, claim
+from mlgen.cli.runs.output import claim
 from mlgen.cli.schema import DataConfig
 from mlgen.cli.settings import Settings, typed_keys
 from mlgen.core.errors import InputError
@@ -77,9 +77,7 @@ class Journal(Attempt[Progress]):
         self.protected = files if self.in_place else self.results
         if self.progress.finished:
             self._publish(self.source or self.folder)
-            print(f"The run in {self.source} has already finished.")
-        else:
-            check_folder(self.folder, self.protected)
+        self.begin(self.progress.finished, self.protected)
 
     def as_trained(self, data: DataConfig, metadata: dict[str, Any]) -> DataConfig:
         """Resize as the checkpoint's run did, unless the user said otherwise."""

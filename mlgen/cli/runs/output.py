@@ -69,7 +69,8 @@ def claim(
     try:
         _refuse_to_overwrite(folder, protected)
         add_results(folder, results)
-        mark_job(folder, config)
+        if "SLURM_JOB_ID" in os.environ:
+            (folder / _mark(config)).touch()
         records = folder / ".hydra"
         records.mkdir(exist_ok=True)
         overrides = HydraConfig.get().overrides.task
@@ -83,11 +84,6 @@ def claim(
 
 def is_requeued() -> bool:
     return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
-
-
-def mark_job(folder: Path, config: DictConfig) -> None:
-    if "SLURM_JOB_ID" in os.environ:
-        (folder / _mark(config)).touch()
 
 
 def began_in(folder: Path, config: DictConfig) -> bool:

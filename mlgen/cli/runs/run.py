@@ -6,13 +6,14 @@ import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
 from mlgen.cli.runs.attempt import LENGTH_KEYS, Attempt
-from mlgen.cli.runs.output import check_folder, claim
+from mlgen.cli.runs.output import claim
 from mlgen.cli.runs.state import STATE, RunState
 from mlgen.core.errors import InputError
 from mlgen.experiments.study import Findings
@@ -34,31 +35,28 @@ class Run(Attempt[RunState]):
         figures = [f"{study}.png"] if study else []
         self.results = [STATE, *results, *figures, METRICS]
         self.protected = [METRICS] if self.in_place else self.results
-        self.already_finished = self.in_place and self.is_done(self.folder) and self._as_long()
-        if self.already_finished:
-            print(f"The run in {self.folder} has already finished.")
-        else:
-            check_folder(self.folder, self.protected)
+        earlier = self.earlier.settings if self.earlier else {}
+        as_long = all(self.settings.get(key) == earlier.get(key) for key in LENGTH_KEYS)
+        self.already_finished = self.in_place and self.is_done(self.folder) and as_long
+        self.begin(self.already_finished, self.protected)
 
     def state(self, fingerprints: dict[str, str]) -> RunState:
         """What to start from, once the input is known to be what an earlier attempt had."""
-        if self.earlier is None:
-            return RunState(self.command, self.settings, fingerprints)
+        earlier = self.earlier or RunState(self.command, self.settings, fingerprints)
         for key, digest in fingerprints.items():
-            if digest != self.earlier.fingerprints[key]:
+            if digest != earlier.fingerprints[key]:
                 raise InputError(
                     f"the {key} images differ from those that the run to resume began with; "
                     "restore them, or start a new run"
                 )
-        return RunState(self.command, self.settings, fingerprints, self.earlier.history)
+        return replace(earlier, settings=self.settings)
 
     @contextmanager
     def open(self, step: int) -> Iterator[Board]:
         with claim(self.folder, self.protected, self.record, [*self.results, EVENT_FILES]):
-            for events in (
-                self.source.glob(EVENT_FILES) if self.source and not self.in_place else ()
-            ):
-                shutil.copy(events, self.folder)
+            if self.source and not self.in_place:
+                for events in self.source.glob(EVENT_FILES):
+                    shutil.copy(events, self.folder)
             self._print_where()
             with closing(Board(self.folder, step)) as board:
                 board.text("config", OmegaConf.to_yaml(self.record))
@@ -87,10 +85,6 @@ class Run(Attempt[RunState]):
 
     def is_done(self, folder: Path) -> bool:
         return (folder / METRICS).exists()
-
-    def _as_long(self) -> bool:
-        earlier = self.earlier.settings if self.earlier else {}
-        return all(self.settings.get(key) == earlier.get(key) for key in LENGTH_KEYS)
 
     def _print_where(self) -> None:
         # The command must work in a shell where mlgen's environment is not active.

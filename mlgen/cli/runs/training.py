@@ -43,9 +43,20 @@ class MixtureTraining:
         return self._metrics(report) | _held_out(report.validation)
 
     def _recorded(self, board: Board) -> Iterator[Iteration]:
-        for iteration in with_progress_bar(self.em):
-            board.record(iteration, self.em)
-            yield iteration
+        """The bar starts again at each stage, and is drawn only on a terminal."""
+        with tqdm(
+            total=self.em.options.max_iter, desc="starting", leave=False, disable=None
+        ) as bar:
+            for iteration in self.em:
+                board.record(iteration, self.em)
+                result = iteration.result
+                restart = f"restart {result.restart}, " if self.em.options.n_init > 1 else ""
+                bar.set_description(restart + result.stage, refresh=False)
+                bar.set_postfix(log_ratio=f"{result.log_ratios[-1]:.3f}", refresh=False)
+                bar.update(len(result.log_ratios) - bar.n)
+                yield iteration
+                if iteration.ends_stage:
+                    bar.reset()
 
     def _save(self, model: TemplateModel, folder: Path) -> None:
         self.state.save(model, [result.as_dict() for result in self.em.history], folder)
@@ -53,18 +64,11 @@ class MixtureTraining:
     def _metrics(self, report: FitReport) -> dict[str, Any]:
         parameters = self.em.model.get_parameters().as_dict()
         del parameters["templates"]
-        plain = (
-            "log_ratio",
-            "converged",
-            "n_patches",
-            "n_flat",
-            "eta",
-            "restart",
-            "restart_log_ratios",
-        )
+        plain = ("log_ratio", "converged", "n_patches", "n_flat", "eta", "restart")
         stage = ("restart", "stage", "round", "log_ratios")
         return {
             **{key: getattr(report, key) for key in plain},
+            "restart_log_ratios": report.restart_log_ratios,
             "iterations": self.em.step,
             "device": str(self.em.data.chunks.device),
             "processes": self.em.ranks.count,
@@ -105,17 +109,3 @@ def _held_out(log_ratios: Tensor | None) -> dict[str, Any]:
     mean = float(log_ratios.double().mean())
     print(f"Held-out log ratio {mean:.2f} on {len(log_ratios)} patches, against iid pixels.")
     return {VALIDATION: mean, "n_validation": len(log_ratios)}
-
-
-def with_progress_bar(em: EM) -> Iterator[Iteration]:
-    """One bar, which starts again at each stage. It is drawn only on a terminal."""
-    with tqdm(total=em.options.max_iter, desc="starting", leave=False, disable=None) as bar:
-        for iteration in em:
-            result = iteration.result
-            restart = f"restart {result.restart}, " if em.options.n_init > 1 else ""
-            bar.set_description(restart + result.stage, refresh=False)
-            bar.set_postfix(log_ratio=f"{result.log_ratios[-1]:.3f}", refresh=False)
-            bar.update(len(result.log_ratios) - bar.n)
-            yield iteration
-            if iteration.ends_stage:
-                bar.reset()

@@ -15,14 +15,7 @@ from mlgen.core.images.patches import as_patches
 from mlgen.data.letters import render_letters
 from mlgen.data.patch_files import checked_size
 from mlgen.data.stacks import read_labels
-from mlgen.experiments.libraries import (
-    FOLDS,
-    LABELS_A_CLASS,
-    Animals,
-    Digits,
-    Letters,
-    LibraryStudy,
-)
+from mlgen.experiments.libraries import Animals, Digits, Letters, LibraryStudy
 
 
 def _letters(config: ComposeConfig) -> Letters:
@@ -38,7 +31,7 @@ def _letters(config: ComposeConfig) -> Letters:
 def _digits(config: ComposeConfig) -> Digits:
     images = build_source(config.data).read_all()
     labels = read_labels(images.source, len(images))
-    _check_classes(labels, max(LABELS_A_CLASS) + 1, images.source)
+    _check_classes(labels, Digits.least, images.source)
     return Digits(images, labels)
 
 
@@ -58,7 +51,7 @@ def _cats(config: ComposeConfig) -> LibraryStudy:
         raise InputError(f"{everyone.source} has no folder CatHead, cat or cats; rename the cats'")
     if len(everyone.groups) > 1:
         raise InputError("the animals differ in size, so HOG cannot compare them; give data.size")
-    _check_classes(labels, FOLDS, everyone.source)
+    _check_classes(labels, Animals.least, everyone.source)
     return Animals(everyone.select(cats), everyone, labels)
 
 

@@ -59,7 +59,8 @@ class PartSetup(Setup):
 
     def __init__(self, config: TrainConfig) -> None:
         name, data = config.study.name, config.data
-        if config.model.name not in self.models or any(config.front_end.values()) or data.colour:
+        has_front_end = any(value not in (None, "pixels") for value in config.front_end.values())
+        if config.model.name not in self.models or has_front_end or data.colour:
             raise InputError(
                 f"experiment={name} studies the paper's model on grey pixels; use "
                 f"model={self.models[0]}, and leave front_end and data.colour out"
@@ -83,11 +84,9 @@ class PartSetup(Setup):
     def crops(self, root: str | None) -> Crops:
         return cut_parts(_faces(root, self.part), self.part)
 
-    def windows(
-        self, photographs: Photographs, size: Size, key: str, count: int | None
-    ) -> RandomWindows:
+    def windows(self, source: Photographs, size: Size, key: str, count: Any) -> RandomWindows:
         count = _checked_count(key, count, size[0] * size[1])
-        return random_windows(photographs, size, count, seeded(self.config.seed, Stream.WINDOWS))
+        return random_windows(source, size, count, seeded(self.config.seed, Stream.WINDOWS))
 
 
 class NosesSetup(PartSetup):
@@ -137,9 +136,8 @@ class RocSetup(PartSetup):
         if Poses(**vars(config.poses)) != Poses() or config.model.size or config.model.resolution:
             raise InputError("experiment=roc compares whole patches; leave poses and sizes out")
         unused = slice(None) if config.background["path"] else slice(1, None, 2)
-        tests: Photographs = (
-            ImageFolder(study.negatives) if study.negatives else bundled_photographs()[unused]
-        )
+        path = study.negatives
+        tests: Any = ImageFolder(path) if path else bundled_photographs()[unused]
         if shared := digests(tests) & digests(self.photographs or bundled_photographs()):
             raise InputError(
                 f"{len(shared)} of the test photographs are also the background's; "

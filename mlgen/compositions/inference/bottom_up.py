@@ -21,9 +21,8 @@ def ascend(layer: Layer, elements: Elements, ranks: Tensor) -> Elements:
     total = with_clutter(tempered, layer).logsumexp(1, keepdim=True)
     evidence = (tempered - total).clamp(min=LEAST_LOG_EVIDENCE).exp()
     evidence, roots = (spread_out(v, grouping.present) for v in (evidence, instances.roots))
-    return Elements(
-        grouping.present, grouping.centres, evidence, roots + grouping.centres[:, :, None]
-    )
+    roots = roots + grouping.centres[:, :, None]
+    return Elements(grouping.present, grouping.centres, evidence, roots)
 
 
 def with_clutter(log_ratios: Tensor, layer: Layer) -> Tensor:

@@ -79,9 +79,8 @@ def areas_of(elements: Elements, grouping: Grouping, most: int = MAX_MEMBERS) ->
     present = owns.gather(1, members)
     places = (elements.centres[rows, members] - centres[:, None]) * present[..., None]
     roots = (elements.roots[rows, members] - centres[:, None, None]) * present[..., None, None]
-    return Areas(
-        counts, present, places, elements.evidence[rows, members] * present[..., None], roots
-    )
+    evidence = elements.evidence[rows, members] * present[..., None]
+    return Areas(counts, present, places, evidence, roots)
 
 
 def _owners(elements: Elements, centres: Tensor, present: Tensor) -> Tensor:

@@ -14,13 +14,9 @@ from mlgen.compositions.inference.climbing import climb, propose
 from mlgen.compositions.inference.grouping import Areas, areas_of, divide, squared_distances
 from mlgen.compositions.inference.matching import TINY
 from mlgen.compositions.inference.top_down import Repair, repair, sum_upwards
+from mlgen.compositions.learning import growth
 from mlgen.compositions.learning.em import BRANCH_SHARE, PRESENCE_RANGE, tidied
-from mlgen.compositions.learning.growth import (
-    CLUSTER_RADIUS,
-    Leftovers,
-    with_new_children,
-    with_seeds,
-)
+from mlgen.compositions.learning.growth import CLUSTER_RADIUS, Leftovers
 from mlgen.compositions.learning.search import (
     PROBATION,
     LearnOptions,
@@ -66,7 +62,7 @@ def refine(
     exploring = search.in_stage < options.repair_iterations - PROBATION
     if exploring:
         roots = fits.roots[torch.arange(len(areas), device=trees.device), weights.argmax(1)]
-        top = with_new_children(top, _leftovers(top, parts, posterior, roots))
+        top = growth.with_new_children(top, _leftovers(top, parts, posterior, roots))
     top = tidied(top)
     charges = CHARGE_FACTOR * options.charge * description_lengths(top, len(areas))
     # The last, larger batches are no more lenient.
@@ -77,7 +73,7 @@ def refine(
     if not exploring:
         return top, search
     rows = _best_seeds(layers, parts, areas, joint)
-    return with_seeds(top, parts[rows]), search.with_newborn(len(rows))
+    return growth.with_seeds(top, parts[rows]), search.with_newborn(len(rows))
 
 
 def _m_step(
@@ -112,7 +108,7 @@ def _best_seeds(layers: Sequence[Layer], parts: Areas, areas: Areas, joint: Tens
     if not len(rows):
         return rows
     parts, top = parts[rows], layers[-1]
-    trial = [*layers[:-1], with_seeds(top.select(rows[:0]), parts)]
+    trial = [*layers[:-1], growth.with_seeds(top.select(rows[:0]), parts)]
     own = torch.arange(len(rows), device=rows.device)[:, None]
     starts = parts.places.sum(1, keepdim=True) / parts.present.sum(1)[:, None, None]
     log_ratios = repair(trial, unroll(trial), areas[rows], own, starts).log_ratios

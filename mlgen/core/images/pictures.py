@@ -35,14 +35,9 @@ def image_grid(
     draw = ImageDraw.Draw(grid := Image.new(tiles[0].mode, size, "white"))
     for index, tile in enumerate(tiles):
         x, y = GAP + index % columns * right, GAP + index // columns * down
-        grid.paste(
-            ImageOps.scale(
-                tile, zoom, Image.Resampling.NEAREST if zoom > 1 else Image.Resampling.BOX
-            ),
-            (x, y),
-        )
+        grid.paste(ImageOps.scale(tile, zoom, Image.Resampling.BOX), (x, y))
         draw.text(
-            (x, y + zoom * height), captions[index] if captions else "", "black", font_size=13
+            (x, y + zoom * height), "".join(captions[index : index + 1]), "black", font_size=13
         )
     return grid
 

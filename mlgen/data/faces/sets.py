@@ -1,8 +1,8 @@
 """Telling what kind of face set a folder holds, and reading it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from mlgen.core.errors import InputError
 from mlgen.data.faces.face import Face
@@ -13,8 +13,7 @@ from mlgen.data.folders import walk
 from mlgen.data.images import SUFFIXES
 
 
-@dataclass(frozen=True)
-class FaceSet:
+class FaceSet(NamedTuple):
     faces: list[Face]
     left_out: list[str]  # photographs that lack landmarks, each with what it lacks
 

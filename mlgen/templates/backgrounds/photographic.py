@@ -1,7 +1,7 @@
 """Backgrounds that are windows of photographs."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import torch
@@ -10,13 +10,7 @@ from torch import Tensor
 from mlgen.core.errors import InputError
 from mlgen.core.guest import as_guest
 from mlgen.core.images.patches import Shape
-from mlgen.templates.backgrounds.photographs import (
-    Photographs,
-    PhotoWindows,
-    as_photographs,
-    photographs_for,
-    rotated_windows,
-)
+from mlgen.templates.backgrounds.photographs import Photographs, as_photographs, rotated_windows
 from mlgen.templates.backgrounds.simple import Background, BackgroundSample
 from mlgen.templates.sphere import standardize
 
@@ -33,18 +27,8 @@ class _Photographic(Background):
     def source(self) -> Photographs | None:
         return self.photographs
 
-    def _windows(self, shape: Shape, generator: torch.Generator) -> PhotoWindows:
-        return rotated_windows(photographs_for(self.photographs, shape[0]), shape, generator)
-
-    @staticmethod
-    def _draw(
-        found: PhotoWindows, among: Tensor, count: int, generator: torch.Generator
-    ) -> BackgroundSample:
-        candidates = among.flatten().nonzero()[:, 0]
-        chosen = candidates[torch.randperm(len(candidates), generator=generator)[:count]]
-        windows = found.take(chosen)
-        variances = windows.flatten(1).var(1, correction=0)
-        return BackgroundSample(standardize(windows), variances=variances)
+    def _sample_of(self, windows: Tensor, eta: float | None = None) -> BackgroundSample:
+        return BackgroundSample(standardize(windows), eta, windows.flatten(1).var(1, correction=0))
 
 
 @dataclass(frozen=True)
@@ -59,8 +43,8 @@ class Clutter(_Photographic):
 
     @as_guest
     def sample(self, count: int, shape: Shape, generator: torch.Generator) -> BackgroundSample:
-        found = self._windows(shape, generator)
-        return self._draw(found, found.roughness.isfinite(), count, generator)
+        found = rotated_windows(self.photographs, shape, generator)
+        return self._sample_of(found.draw(math.inf, count, generator))
 
 
 @dataclass(frozen=True)
@@ -86,7 +70,7 @@ class Natural(_Photographic):
 
     @as_guest
     def sample(self, count: int, shape: Shape, generator: torch.Generator) -> BackgroundSample:
-        found = self._windows(shape, generator)
+        found = rotated_windows(self.photographs, shape, generator)
         usable = found.roughness[found.roughness.isfinite()]
         if self.eta is None:
             rank = max(self.MIN_WINDOWS, math.ceil(self.fraction * len(usable)))
@@ -98,5 +82,4 @@ class Natural(_Photographic):
                     f"`eta={eta}` passes only {passed} windows of the photographs; "
                     "raise it, or leave it out to take the smoothest `fraction`"
                 )
-        smooth = found.roughness.isfinite() & (found.roughness <= eta)
-        return replace(self._draw(found, smooth, count, generator), eta=eta)
+        return self._sample_of(found.draw(eta, count, generator), eta)

@@ -84,15 +84,14 @@ class PhotoWindows:
     windows: Tensor  # (views, down, across, C, h, w) in levels, sharing memory with the views
     roughness: Tensor  # (views, down, across); infinite if flat or off the photograph
 
-    def take(self, chosen: Tensor) -> Tensor:
-        """(n, C, h, w) windows, by their flat indices into ``roughness``."""
-        return self.windows[torch.unravel_index(chosen, self.roughness.shape)]
+    def draw(self, roughest: float, count: int, generator: torch.Generator) -> Tensor:
+        """Up to ``count`` (C, h, w) windows that are usable and no rougher than this."""
+        among = (self.roughness.isfinite() & (self.roughness <= roughest)).nonzero()
+        return self.windows[*among[torch.randperm(len(among), generator=generator)[:count]].T]
 
 
-def rotated_windows(
-    photographs: Photographs, shape: Shape, generator: torch.Generator
-) -> PhotoWindows:
-    if not len(photographs):
+def rotated_windows(source: Any, shape: Shape, generator: torch.Generator) -> PhotoWindows:
+    if not len(photographs := photographs_for(source, shape[0])):
         raise InputError("there are no background photographs; give some `photographs`")
     size, n_views = shape[1:], max(len(BUNDLED), 3 * N_VIEWS // max(3, shape[0]))
     side = max(VIEW_SIDE, 2 * max(size))

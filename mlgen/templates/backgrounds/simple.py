@@ -11,9 +11,7 @@ from torch import Tensor
 from mlgen.core.errors import InputError
 from mlgen.core.guest import as_guest
 from mlgen.core.images.patches import Shape
-from mlgen.templates.backgrounds.photographs import (
-    Photographs,
-)
+from mlgen.templates.backgrounds.photographs import Photographs
 from mlgen.templates.sphere import standardize
 
 # The most patches, and pixels in all, to measure a background on, and to keep in a checkpoint.

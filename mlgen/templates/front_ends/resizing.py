@@ -21,7 +21,7 @@ class Resize(nn.Module):
         self.resolution = check_size("resolution={}", resolution)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        dtype = torch.promote_types(pixels.dtype, torch.float32)
+        dtype = torch.float32 if pixels.dtype == torch.float32 else torch.float64
         return resize(pixels, self.resolution, dtype=dtype)
 
     def check(self, size: Size, name: str) -> None:

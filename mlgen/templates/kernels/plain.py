@@ -1,6 +1,7 @@
 """The kernel in plain torch, which the fused ones are tested against."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import reduce
 from operator import add
 
@@ -13,13 +14,7 @@ from mlgen.templates.scoring.parameters import Update
 from mlgen.templates.scoring.score import Score
 from mlgen.templates.scoring.statistics import Statistics, statistics_of
 from mlgen.templates.scoring.terms import Terms
-from mlgen.templates.scoring.windows import (
-    PosedTemplates,
-    Windows,
-    correlate,
-    cut_windows,
-    with_moments,
-)
+from mlgen.templates.scoring.windows import PosedTemplates, Windows, correlate, cut_windows
 
 
 class Kernel:
@@ -76,7 +71,7 @@ class Kernel:
         if part is not self.chunks:
             return part
         if self._kept is None and part.can_keep(part.kept_bytes):
-            self._kept = [with_moments(chunk) for chunk in part]
+            self._kept = [_with_moments(chunk) for chunk in part]
         return self._kept or part
 
 
@@ -91,3 +86,9 @@ def _best(
     correlation = correlations.flatten(2, 3).gather(2, at_place)[:, :, 0].gather(0, warp[None])[0]
     across = correlations.shape[3]
     return merit, correlation, warp, place // across, place % across
+
+
+def _with_moments(chunk: Chunk) -> Chunk:
+    """The chunk with its windows' moments, which no iteration changes."""
+    windows = cut_windows(chunk)
+    return replace(chunk, moments=(windows.sums, windows.inverse_norms))

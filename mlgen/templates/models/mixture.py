@@ -19,12 +19,7 @@ from mlgen.core.seeds import seeded
 from mlgen.templates.backgrounds.photographic import Natural
 from mlgen.templates.backgrounds.photographs import Photographs, photographs_for
 from mlgen.templates.backgrounds.simple import Background
-from mlgen.templates.models.sampling import (
-    blend_with_means,
-    draw_backgrounds,
-    draw_correlations,
-    project,
-)
+from mlgen.templates.models import sampling
 from mlgen.templates.models.stored import StoredMixture
 from mlgen.templates.models.template_model import require_size
 from mlgen.templates.poses.placements import cut_at
@@ -124,9 +119,8 @@ class TemplateMixture(StoredMixture):
     def chunks_of(self, maps: Patches, chunk_size: int | None, memory: Memory | None) -> Chunks:
         count, depth = self.templates.shape[:2]
         places = Places(self.warps.to(self.templates.device), depth, maps.smallest)
-        return Chunks(
-            maps, places, count, self.score_dtype, chunk_size, memory or Memory()
-        ).checked()
+        memory = memory or Memory()
+        return Chunks(maps, places, count, self.score_dtype, chunk_size, memory).checked()
 
     def scoring(
         self, parameters: Parameters, chunks: Chunks, features_only: bool = False
@@ -189,14 +183,14 @@ class TemplateMixture(StoredMixture):
         """
         extractor, shape = self.extractor.for_windows(self.size, self.patch_size)
         generator = seeded(seed)
-        patches = draw_backgrounds(self.background, n, shape, generator)
+        patches = sampling.draw_backgrounds(self.background, n, shape, generator)
         chosen, wanted = self.draw_features(n, generator)
         templates = self.templates.cpu().double()[chosen]
         if self.means is not None:
             means = self.means.cpu()[chosen]
-            samples = blend_with_means(patches, means, templates, wanted, extractor)
+            samples = sampling.blend_with_means(patches, means, templates, wanted, extractor)
         else:
-            samples = project(extractor(patches), templates[:, None], wanted[:, None])
+            samples = sampling.project(extractor(patches), templates[:, None], wanted[:, None])
             samples = extractor.resize.lift(patches, samples) if extractor.resize else samples
         if self.null is not None:  # standardized, its samples are the background's
             is_null = torch.rand(n, 1, 1, 1, generator=generator) < self.null[0].cpu()
@@ -206,7 +200,7 @@ class TemplateMixture(StoredMixture):
     def draw_features(self, n: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         """(n,) templates by their weights, and a correlation for each, on the CPU."""
         chosen = torch.multinomial(self.weights.cpu().double(), n, True, generator=generator)
-        return chosen, draw_correlations(self.rates.cpu()[chosen], generator)
+        return chosen, sampling.draw_correlations(self.rates.cpu()[chosen], generator)
 
     @property
     def pictures(self) -> Tensor:

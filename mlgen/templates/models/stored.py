@@ -79,12 +79,10 @@ class StoredMixture(TemplateModel):
 
         initial = vars(Parameters.initial(self.templates.detach(), self.poses))
         means = None if extractor.is_linear else torch.zeros(n_templates, self.channels, *window)
-        initial = initial | {
-            "null": torch.tensor([0.5, 1, 0, 1]) if variance else None,
-            "means": means,
-        }
+        initial = initial | {"null": torch.tensor([0.5, 1, 0, 1]) if variance else None}
         for name, value in list(initial.items())[1:]:  # all but the templates
             self.register_buffer(name, value)
+        self.register_buffer("means", means)
         if not extractor.is_linear:
             self.to(extractor.like.device, extractor.like.dtype)
 
@@ -106,11 +104,12 @@ class StoredMixture(TemplateModel):
             getattr(self, name).copy_(value)
 
     def get_config(self) -> dict[str, Any]:
+        kind, resize = type(self.front_end), self.resize
+        name = next((name for name, known in FRONT_ENDS.items() if kind is known), OWN)
         return super().get_config() | {
             "poses": asdict(self.poses),
-            "front_end": self._front_end_config(),
-            "resize": self.resize
-            and {"name": self.resize.name, "resolution": self.resize.resolution},
+            "front_end": None if self.front_end is None else {"name": name, "class": kind.__name__},
+            "resize": resize and {"name": resize.name, "resolution": resize.resolution},
             "variance": self.null is not None,
             "patch_size": self.patch_size,
             "box_size": tuple(map(float, self.box_size)),
@@ -149,13 +148,6 @@ class StoredMixture(TemplateModel):
         plain = {k: config[k] for k in ("n_templates", "size", "channels", "variance", "one_sided")}
         poses, resize = Poses(**config["poses"]), _resize_from(config)
         return cls(**plain, poses=poses, front_end=front_end, resize=resize)
-
-    def _front_end_config(self) -> dict[str, Any] | None:
-        kind, extractor = type(self.front_end), self.extractor
-        if extractor.is_linear:
-            return None
-        name = next((name for name, known in FRONT_ENDS.items() if kind is known), OWN)
-        return {"name": name, "class": kind.__name__, "stride": extractor.stride}
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         upgrade_tensors(state, prefix)

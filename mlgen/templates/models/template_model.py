@@ -55,16 +55,12 @@ class TemplateModel(ConfiguredModule):
     def score_dtype(self) -> torch.dtype:
         return torch.promote_types(self.templates.dtype, torch.float32)
 
-    @property
-    def reader(self) -> Reader:
-        is_direct = self.channels == self.templates.shape[1]
-        narrowest = min(self.size[1], Reader.narrowest) if is_direct else Reader.narrowest
-        return Reader(self.channels, narrowest)
-
     def read(self, patches: PatchesLike) -> Patches:
         """Images in any form, with the channels that this model takes."""
         refuse_mps(self.templates.device)
-        return as_patches(patches, self.reader)
+        is_direct = self.channels == self.templates.shape[1]
+        narrowest = min(self.size[1], Reader.narrowest) if is_direct else Reader.narrowest
+        return as_patches(patches, Reader(self.channels, narrowest))
 
     def read_for_fitting(self, patches: PatchesLike) -> Patches:
         groups = patches.groups if isinstance(patches, Patches) else []

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import product
 
@@ -29,27 +29,21 @@ MAX_VIEW_PIXELS = 2**31
 NOISE_DEVIATION = 0.1  # maps that vary less than this on noise have a smaller range than pixels
 
 
+@dataclass
 class Scanner:
-    """A mixture, ready to scan on its own device.
+    """A mixture, ready to scan on its own device."""
 
-    Args:
-        trained: the poses that it was trained with.
-        box: the (height, width) that a template covers in an image, at scale 1.
-    """
+    parameters: Parameters
+    trained: PoseTable  # the poses that it was trained with
+    extractor: Extractor
+    box: tuple[float, float]  # the (height, width) that a template covers in an image, at scale 1
 
-    def __init__(
-        self,
-        parameters: Parameters,
-        trained: PoseTable,
-        extractor: Extractor,
-        box: tuple[float, float],
-    ) -> None:
-        self.parameters, self.trained = parameters, trained
-        self.extractor, self.box, self.device = extractor, box, parameters.templates.device
+    def __post_init__(self) -> None:
+        templates, extractor = self.parameters.templates, self.extractor
         reach = 1 if extractor.is_linear else float(extractor.probe().std())
-        self.correlator = Correlator(parameters.templates, reach=min(1, reach / NOISE_DEVIATION))
-        self.window = extractor.pixels(self.correlator.size)
-        self.count = self.correlator.templates.new_tensor(parameters.templates[0].numel())
+        self.correlator = Correlator(templates, reach=min(1, reach / NOISE_DEVIATION))
+        self.window, self.device = extractor.pixels(self.correlator.size), templates.device
+        self.count = templates.new_tensor(templates[0].numel())
         self.log_prior = window_log_priors(self.count, torch.ones_like(self.count))
 
     def zoom(self, scale: float = 1.0) -> tuple[float, float]:
@@ -155,7 +149,6 @@ class Scanner:
 
 def _spans(start: int, stop: int, most: int) -> list[range]:
     """Runs of equal length, but for the last."""
-    if stop <= start:
-        return []
-    length = math.ceil((stop - start) / math.ceil((stop - start) / most))
+    total = max(1, stop - start)
+    length = math.ceil(total / math.ceil(total / most))
     return [range(at, min(at + length, stop)) for at in range(start, stop, length)]

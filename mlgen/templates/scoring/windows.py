@@ -1,7 +1,7 @@
 """Responses: correlations of warped templates with patches, over the pixels that they share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -95,12 +95,6 @@ def cut_windows(chunk: Chunk) -> Windows:
     sums = (support @ pixels).view(shape)
     energy = (support @ pixels.square()).view(shape) - sums.square() / counts
     return Windows(pixels, allowed, overlaps, counts, sums, inverse_norm(energy) * allowed)
-
-
-def with_moments(chunk: Chunk) -> Chunk:
-    """The chunk with its windows' moments, which no iteration changes."""
-    windows = cut_windows(chunk)
-    return replace(chunk, moments=(windows.sums, windows.inverse_norms))
 
 
 def correlate(posed: PosedTemplates, windows: Windows) -> tuple[Tensor, Tensor]:

@@ -37,14 +37,14 @@ def m_step(
     statistics: Statistics,
     places: Places,
     lowest: float,
-    move_templates: bool = True,
+    moves: bool = True,
 ) -> Parameters:
     old = parameters.map(Tensor.double)
     counts = statistics.counts.sum(0)
     alive = counts > EMPTY_COUNT
     means = statistics.correlations / counts
 
-    if move_templates:
+    if moves:
         step = step_templates(old.templates, statistics, places)
         best = solve_rate(means.clamp(min=lowest))
         rates = step_rates(old.rates, best, means, step.gains / counts, step.distances)

@@ -12,13 +12,7 @@ from torch import Tensor
 from mlgen.core.images.patches import Size
 from mlgen.templates.kernels.cpu.best_poses import find_best
 from mlgen.templates.kernels.cpu.packing import NO_SOURCE, empty_pack
-from mlgen.templates.kernels.cpu.products import (
-    Filters,
-    aligned,
-    filters_of,
-    from_blocks,
-    in_blocks,
-)
+from mlgen.templates.kernels.cpu.products import Filters, aligned, from_blocks, in_blocks
 from mlgen.templates.kernels.cpu.statistics import DROPPED, NEVER, Scratch, Sums, Terms, accumulate
 from mlgen.templates.kernels.cpu.tasks import Task, Tasks, batch_length
 from mlgen.templates.kernels.cpu.vectors import LANES, TILE
@@ -44,7 +38,7 @@ class CpuKernel(Kernel):
     def statistics(
         self, score: Score, posed: PosedTemplates, part: Chunks, pull: bool = True
     ) -> Statistics:
-        filters, null = filters_of(posed, self.support), score.null
+        filters, null = Filters.of(posed, self.support), score.null
         constants = np.zeros(0) if null is None else torch.stack(Constants.of(null)).numpy()
         rates, curvatures = in_blocks(score.rates), in_blocks(score.curvatures)
         count = part.n_templates
@@ -95,7 +89,7 @@ class CpuKernel(Kernel):
     def best_poses(
         self, posed: PosedTemplates, penalties: Callable[[Size], Tensor], lowest: float
     ) -> tuple[Tensor, ...]:
-        filters, count = filters_of(posed, self.support), posed.canvases.shape[1]
+        filters, count = Filters.of(posed, self.support), posed.canvases.shape[1]
         whole = self.chunks.places.host_counts[:, 0]
 
         @lru_cache(self.tasks.threads)
@@ -179,9 +173,7 @@ class _Room:
         own = places.tolist()
         wanted = (batch * blocks * sum(own), batch * blocks * len(own), batch * max(own), batch)
         if any(new > old for new, old in zip(wanted, self.sizes, strict=True)):
-            self.sizes = [
-                max(new + new // 4, old) for new, old in zip(wanted, self.sizes, strict=True)
-            ]
+            self.sizes = np.maximum([size + size // 4 for size in wanted], self.sizes).tolist()
             cells, segments, windows, patches = self.sizes
             self.arrays = Scratch(
                 correlations=aligned(cells + 2 * TILE, np.float32),

@@ -66,9 +66,8 @@ def source_of(patches: Tensor, border: int) -> Source:
     pixels = patches.detach().cpu().numpy()
     dtype = np.uint8 if pixels.dtype == np.uint8 else np.promote_types(pixels.dtype, np.float32)
     count, channels, height, width = patches.shape
-    return Source(
-        np.ascontiguousarray(pixels, dtype).ravel(), count, channels, height, width, border
-    )
+    flat = np.ascontiguousarray(pixels, dtype).ravel()
+    return Source(flat, count, channels, height, width, border)
 
 
 def empty_pack(count: int, geometry: Geometry, variances: bool) -> Pack:

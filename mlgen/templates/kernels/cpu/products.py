@@ -31,12 +31,12 @@ class Filters(NamedTuple):
     means: np.ndarray  # rows are v * J + j
     inverse_norms: np.ndarray
 
-
-def filters_of(posed: PosedTemplates, support: Support) -> Filters:
-    pixels = np.zeros((support.length, posed.canvases.shape[1]), np.float32)
-    pixels[support.slots] = posed.canvases.detach().movedim(1, -1).numpy()[support.pixels]
-    moments = in_blocks(posed.means.mT), in_blocks(posed.inverse_norms.mT)
-    return Filters(-(-pixels.shape[1] // LANES), pixels.shape[1], in_blocks(pixels), *moments)
+    @classmethod
+    def of(cls, posed: PosedTemplates, support: Support) -> "Filters":
+        pixels = np.zeros((support.length, posed.canvases.shape[1]), np.float32)
+        pixels[support.slots] = posed.canvases.detach().movedim(1, -1).numpy()[support.pixels]
+        moments = in_blocks(posed.means.mT), in_blocks(posed.inverse_norms.mT)
+        return cls(-(-pixels.shape[1] // LANES), pixels.shape[1], in_blocks(pixels), *moments)
 
 
 def in_blocks(values: Tensor | np.ndarray, padding: float = 0) -> np.ndarray:

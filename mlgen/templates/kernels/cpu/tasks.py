@@ -41,9 +41,8 @@ class Tasks:
     def __init__(self, chunks: Chunks) -> None:
         self.chunks, self.support = chunks, support_of(chunks.places)
         self.threads, self.budget = torch.get_num_threads(), chunks.memory.half(chunks.device)
-        self.geometry = kept_within(
-            self.budget // 4, partial(geometry_of, chunks.places, self.support)
-        )
+        geometry = partial(geometry_of, chunks.places, self.support)
+        self.geometry = kept_within(self.budget // 4, geometry)
         self._kept: dict[bool, list[Task]] = {}
 
     def of(self, part: Chunks, variances: bool) -> list[Task]:
