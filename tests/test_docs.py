@@ -61,3 +61,18 @@ def test_links_lead_to_pages_and_headings_that_exist():
                 headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
                 slugs = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
                 assert anchor in slugs, (page, anchor)
+
+
+def test_the_examples_of_own_parts_run(command, face_folder, monkeypatch):
+    face_folder.rename("crops")
+    monkeypatch.syspath_prepend(Path.cwd())
+    front_end, usage, background = blocks("docs/extending.md", "python")
+    Path("my_parts.py").write_text(front_end + background)
+    names = "front_end/filters.yaml", "experiment/mine.yaml"
+    for name, text in zip(names, blocks("docs/extending.md", "yaml"), strict=True):
+        Path("conf", name).parent.mkdir(parents=True)
+        Path("conf", name).write_text(text)
+    exec(usage, {})
+    for line in "".join(blocks("docs/extending.md", "sh")).splitlines():
+        command(*shlex.split(line)[1:], *["fit.max_iter=2"] * (" train " in line))
+    assert len(list(Path("outputs").glob("*/*/model.pt"))) == 2

@@ -31,3 +31,12 @@ def test_a_released_run_is_taken_further_as_it_would_have_been(release, command)
     command("train", f"resume={HERE / release}", LONGER, "device=cpu", "hydra.run.dir=longer")
     templates = mlgen.load("longer").templates.detach()
     torch.testing.assert_close(templates, RELEASES[release]["longer"], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])
+def test_a_released_detector_s_bare_state_dict_loads(release):
+    model = mlgen.Detector(2, (25, 25), one_sided=release != "0.2.0")
+    model.load_state_dict(torch.load(HERE / release / "detector.pt")["state_dict"])
+    expected = RELEASES[release]["models"]["detector"]["results"]["scores"]
+    patches = np.load(HERE / release / "inputs.npz")["patches"]
+    torch.testing.assert_close(model(patches), expected, atol=1e-4, rtol=3e-5)

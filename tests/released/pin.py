@@ -21,6 +21,7 @@ from skimage import data
 import mlgen
 from mlgen import Poses, TemplateMixture
 from mlgen.backgrounds import GRF, IID, Clutter, Natural, Recorded
+from mlgen.templates.front_ends.gradients import Gradients
 
 HERE = Path(__file__).parent
 # A run on the bundled faces, so that its state names no path. It is pinned short, and as it ends
@@ -54,6 +55,7 @@ def make_inputs():
         "patches": mixed.astype(np.uint8),
         "small": small,
         "two_channels": np.stack([small, small.swapaxes(1, 2)], 1),
+        "colour": np.stack([small, small[..., ::-1], small // 2], 1),
         "scene": scene,
         "shapes": np.stack(shapes),
         "points": points,
@@ -66,13 +68,21 @@ def make_models(faces, inputs):
     small, turns = faces[:60, ::2, ::2], Poses(rotations=(-180, 0, 90, 180), shifts=True)
     coarse = TemplateMixture(2, (8, 8), front_end=mlgen.Downsample((8, 8)))
     variance = TemplateMixture(2, (9, 9), Poses(shifts=True), variance=True)
-    plain = TemplateMixture(3, (25, 25))
+    plain, mirror = TemplateMixture(3, (25, 25)), Poses(shifts=True, mirror=True)
     for name, model, patches, background, key in (
         ("plain", plain, faces[:60], IID(), "patches"),
         ("posed", TemplateMixture(3, (9, 10), Poses.nose()), small, GRF(), "small"),
         ("turned", TemplateMixture(2, (9, 12), turns), small, IID(), "small"),
         ("centred", TemplateMixture(2, (9, 9)).double(), small, IID(), "small"),
         ("channels", TemplateMixture(2, (13, 13), channels=2), None, IID(), "two_channels"),
+        ("colour", TemplateMixture(2, (9, 9), mirror, channels=3), None, Natural(), "colour"),
+        (
+            "gradients",
+            TemplateMixture(2, (8, 8), front_end=Gradients()),
+            faces[:60],
+            GRF(1),
+            "patches",
+        ),
         ("coarse", coarse, faces[:60], GRF(), "patches"),
         ("variance", variance, small, Natural(), "small"),
         ("pca", mlgen.PrincipalTemplates(3, (13, 13)), small, IID(), "small"),

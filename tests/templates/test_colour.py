@@ -174,3 +174,12 @@ def test_a_colour_detector_finds_its_hue_and_shows_it_in_a_notebook():
     assert not is_lime[bottom + 2 :].any()
     assert shown[31, 31, 2] - shown[31, 31, 0] > 60  # the blue disc is still blue
     assert Image.open(io.BytesIO(detector._repr_png_())).mode == "RGB"
+
+
+def test_a_library_and_a_model_show_themselves_in_a_notebook():
+    library = mlgen.load(Path(__file__).parents[1] / "released/0.3.0/library_gradient.pt")
+    model = mlgen.TemplateMixture(3, (2, 600))
+    model.weights[:] = torch.tensor([0.5, 0.3, 0.2])
+    assert model.captions() == ["0: 50%", "1: 30%", "2: 20%"]
+    for shown in (library, model):
+        assert np.ptp(Image.open(io.BytesIO(shown._repr_png_())).convert("L")) > 200

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageDraw
 from torch import Tensor
 
 from mlgen.core.images.ranges import stretch
@@ -28,14 +28,15 @@ def image_grid(
     tiles = [as_picture(stretch(image.detach().double())) for image in images]
     width, height = (max(sides) for sides in zip(*(tile.size for tile in tiles), strict=True))
     columns = max(columns * images[0].shape[2] // tiles[0].width, math.isqrt(len(tiles)))
-    right = (GRID_PIXELS - GAP) // columns
+    right = max(4 * GAP, (GRID_PIXELS - GAP) // columns)
     zoom, lines = (right - GAP) / max(width, height), captions[0].count("\n") + 1 if captions else 0
     down = math.ceil(zoom * height) + GAP + LINE_PIXELS * lines
     size = (min(columns, len(tiles)) * right + GAP, math.ceil(len(tiles) / columns) * down + GAP)
     draw = ImageDraw.Draw(grid := Image.new(tiles[0].mode, size, "white"))
     for index, tile in enumerate(tiles):
         x, y = GAP + index % columns * right, GAP + index // columns * down
-        grid.paste(ImageOps.scale(tile, zoom, Image.Resampling.BOX), (x, y))
+        shown = tile.resize([math.ceil(zoom * side) for side in tile.size], Image.Resampling.BOX)
+        grid.paste(shown, (x, y))
         draw.text(
             (x, y + zoom * height), "".join(captions[index : index + 1]), "black", font_size=13
         )
