@@ -60,9 +60,9 @@ class Score:
             log_priors: from ``window_log_priors``.
         """
         each = (..., None, None, None)  # window
-        gains = correlations.clamp(min=self.lowest).mul_(self.curvatures[each] * counts)
+        gains = correlations.clamp(min=self.lowest).mul_(counts).mul_(self.curvatures[each])
         gains += self.rates[each]
-        return (gains * correlations).add_(self.offsets[each] + log_priors), gains
+        return torch.addcmul(log_priors, gains, correlations).add_(self.offsets[each]), gains
 
     def part(self, warp: int, templates: slice) -> "Score":
         own = {"offsets": self.offsets[warp, templates], "rates": self.rates[templates]}
