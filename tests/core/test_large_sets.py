@@ -16,6 +16,7 @@ from mlgen.backgrounds import GRF, IID, Natural
 from mlgen.core.images import storage
 from mlgen.core.images.patches import Patches, as_patches
 from mlgen.core.images.storage import LazyStack
+from mlgen.templates.backgrounds.simple import DrawnOnce
 from mlgen.templates.fitting.steps.mini_batches import blend
 
 
@@ -166,7 +167,7 @@ def test_mini_batches_recover_planted_templates_and_full_em_s_likelihood(device)
 
 @pytest.mark.parametrize("schedule", ["distinct", "exact", "fixed"])
 def test_a_mini_batch_fit_resumes_and_keeps_what_a_stage_holds(faces, schedule):
-    background = mlgen.backgrounds.DrawnOnce(Natural())
+    background = DrawnOnce(Natural())
 
     def run(history=(), steps=None):
         options = mlgen.FitOptions(max_iter=3, batch_size=20, schedule=schedule)

@@ -105,7 +105,7 @@ class FitReport:
             pairs = ", ".join(f"{first} and {second}" for first, second in found.merged[:10])
             more = f", and {len(found.merged) - 10} more pairs" if len(found.merged) > 10 else ""
             lines.append(
-                f"Templates that merged (correlation > {MERGED_CORRELATION}): {pairs}{more}."
+                f"Templates merged (correlation above {MERGED_CORRELATION}): {pairs}{more}."
             )
         if not lines:
             lines.append("No template emptied or merged.")
