@@ -11,14 +11,15 @@ defaults:
 hydra:
   help:
     header: |
-      mlgen train: learn a mixture of templates from image patches.
+      mlgen train: learn templates from image patches, or a detector from boxes.
 
         mlgen train                                  bundled faces, with a held-out test
         mlgen train data.path=crops data.size=[30,40] model.n_templates=8
         mlgen train data.path=crops poses=shifts background.path=photos
         mlgen train data.path=crops data.colour=true data.validation=0.2
         mlgen train data.path=crops front_end._target_=my_module.MyFrontEnd
-        mlgen train model=detector data.path=crops   for mlgen detect
+        mlgen train model=detector data.path=images data.boxes=boxes.csv data.labels=[cat,dog]
+        mlgen train model=detector data.path=crops front_end=pretrained
         mlgen train experiment=eyes data.root=DIR    a study of Chang et al.; see docs/studies.md
         mlgen train -m background=iid,grf,natural    a sweep
         torchrun --standalone --nproc-per-node=4 -m mlgen train data.path=many.npy
@@ -34,6 +35,6 @@ hydra:
 
       background: clutter, grf, iid, natural
       experiment: coarse_faces, eyes, likelihoods, mouths, natural_patches, noses, pca, roc
-      front_end: gradients, pixels
+      front_end: gradients, pixels, pretrained
       model: correlation, detector, pca
       poses: none, nose, shifts

@@ -6,8 +6,10 @@ from mlgen.compositions.learning.learner import Learner, compose
 from mlgen.compositions.learning.search import LearnOptions
 from mlgen.compositions.library import CompositionLibrary
 from mlgen.compositions.primitives.sources import GaborEdges, GradientEdgels, OwnPoints
+from mlgen.core.boxes import Boxes
 from mlgen.core.errors import InputError
 from mlgen.core.memory import Memory
+from mlgen.data.boxes.reading import read_boxes
 from mlgen.data.folders import ImageFolder
 from mlgen.data.sources import read_patches
 from mlgen.detected import TemplateDetections
@@ -26,6 +28,7 @@ from mlgen.templates.scanning.scan import Scan
 
 __all__ = [
     "EM",
+    "Boxes",
     "CompositionLibrary",
     "Detections",
     "Detector",
@@ -51,6 +54,7 @@ __all__ = [
     "fit",
     "front_ends",
     "load",
+    "read_boxes",
     "read_patches",
     "save",
 ]

@@ -69,7 +69,7 @@ class TemplateDetections(Primitives):
             indices, parts = list(range(start, min(start + BATCH, len(images)))), []
             for index in indices:
                 image = as_image(images[index], data.describe(index), self.channels)
-                found = scanner.detect(image, SCAN, -torch.inf)[0]
+                found = scanner.detect(image, SCAN, -torch.inf, MAX_POINTS)[0]
                 found = found[found.correlation >= self.threshold][:MAX_POINTS]
                 xy = torch.stack([found.x, found.y], 1).to(device, torch.float32).repeat(copies, 1)
                 rows = torch.arange(copies, device=device).repeat_interleave(len(found))

@@ -54,6 +54,12 @@ def face_folder(tmp_path, faces):
 
 
 @pytest.fixture
+def few_false_alarms(monkeypatch):
+    """A detector that is learned from crops scans a fifth of its usual background."""
+    monkeypatch.setattr("mlgen.templates.fitting.detectors.learner.CROP_SHARE", 0.05)
+
+
+@pytest.fixture
 def command(tmp_path, monkeypatch, capsys):
     """Run ``mlgen ARGUMENTS`` in this process, in ``tmp_path``; returns what it printed."""
     monkeypatch.chdir(tmp_path)

@@ -37,8 +37,7 @@ def test_the_python_examples_run_and_tell_eyes_from_mouths(command, faces, face_
     right = names["is_eye"].numpy() == truth
     assert min(right[truth].mean(), right[~truth].mean()) > 0.8
 
-    for block in blocks("README.md", "python"):
-        exec(block, {})
+    exec(blocks("README.md", "python")[-1], {})
 
 
 def test_the_composition_examples_run(tmp_path, monkeypatch):

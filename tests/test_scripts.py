@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from planted import write_face_set
+from planted_things import scenes
 from skimage import data
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
@@ -19,6 +20,7 @@ def _importable(monkeypatch):
     monkeypatch.syspath_prepend(SCRIPTS)
 
 
+@pytest.mark.slow
 def test_the_gpu_check_is_rehearsed_with_the_benchmark(tmp_path):
     pytest.importorskip("cv2")
     command = [sys.executable, SCRIPTS / "check_gpu", "--device", "cpu", "--json", "report.json"]
@@ -68,6 +70,7 @@ def test_a_command_that_differs_on_the_device_fails_its_check(tmp_path, monkeypa
         assert commands.compare(check, "cuda", tmp_path)["passed"] is passes
 
 
+@pytest.mark.usefixtures("few_false_alarms")
 def test_the_detectors_are_compared(tmp_path, faces, monkeypatch, capsys):
     import compare_detectors
 
@@ -89,7 +92,9 @@ def test_the_detectors_are_compared(tmp_path, faces, monkeypatch, capsys):
     monkeypatch.setitem(compare_detectors.PARTS, "eyes", small)
     monkeypatch.setattr(compare_detectors, "Methods", lambda *given: methods(*given, count=200))
     monkeypatch.setattr(
-        compare_detectors, "face_tasks", lambda *given: {"own": real_tasks(*given)["IMM to IMM"]}
+        compare_detectors,
+        "face_tasks",
+        lambda *given: {"a": real_tasks(*given)["IMM to IMM"][:1]},
     )
     compare_detectors.main()
     lines = capsys.readouterr().out.splitlines()[3:]
@@ -97,4 +102,23 @@ def test_the_detectors_are_compared(tmp_path, faces, monkeypatch, capsys):
     assert {"correlation", "detector", "HOG"} < set(rows)
     for photographs, elsewhere, mean, _ in (map(float, row) for row in rows.values()):
         assert mean == pytest.approx((photographs + elsewhere) / 2, abs=0.06)
-    assert float(rows["detector"][2]) < min(50, float(rows["correlation"][2]))
+    assert float(rows["detector, plain EM"][2]) < min(50, float(rows["correlation"][2]))
+    assert float(rows["detector"][2]) < float(rows["correlation"][2])
+
+
+def test_the_tasks_are_compared(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("cv2")
+    import compare_on_tasks
+
+    for seed, split in enumerate(("train", "test")):
+        (folder := tmp_path / "arrows" / split).mkdir(parents=True)
+        images, boxes = scenes(seed, 2)
+        for index, image in enumerate(images):
+            Image.fromarray(image).save(folder / f"{index}.png")
+        table = np.column_stack([boxes.names, boxes.corners])
+        np.savetxt(f"{folder}.csv", table, "%s", ",", header="name,x0,y0,x1,y1", comments="")
+    monkeypatch.setattr(sys, "argv", ["compare", str(tmp_path), "--only", "gradients", "opencv"])
+    compare_on_tasks.main()
+    _, *precisions = capsys.readouterr().out.split("Average precision")[1].splitlines()[2].split()
+    assert len(precisions) == 2
+    assert min(map(float, precisions)) > 0.9

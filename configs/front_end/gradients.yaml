@@ -1,2 +1,2 @@
-# Whitened oriented gradients, in cells of 3 pixels.
+# Oriented gradients. A detector adds each cell's colour to them.
 name: gradients

@@ -1,8 +1,10 @@
 # @package _global_
-# The mixture over whitened oriented gradients, for mlgen detect.
+# From boxes or crops, for mlgen detect. It chooses its own size, poses and threshold.
 defaults:
   - override /background: clutter
 
 model:
   name: detector
   n_templates: 4
+data:
+  colour: true

@@ -38,6 +38,8 @@ def to_version_3(checkpoint: dict[str, Any]) -> None:
         to_version_3(checkpoint["primitives"]["model"])
     if (old := checkpoint["config"].get("front_end")) is None:
         return
+    if checkpoint["kind"] == "detector" and (training := checkpoint.get("training")):
+        training["settings"]["fit.schedule"] = training["settings"]["fit.schedule"] or "exact"
     state = checkpoint["state_dict"]
     if "whitening" in old:
         count, _, rows, columns = state["templates"].shape

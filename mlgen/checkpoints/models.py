@@ -95,7 +95,11 @@ def describe(model: Model) -> dict[str, Any]:
             raise InputError("only an IID, GRF or Recorded model.background can be saved")
         extra["background"] = {"name": model.background.name, **vars(model.background)}
         if isinstance(model, TemplateMixture) and _own(model.get_config()):
-            extra["probe"] = model.extractor.probe()[:PROBED_CHANNELS].float()
+            extra["probe"] = (
+                Extractor.probed(model.front_end, None, model.channels)
+                .probe()[:PROBED_CHANNELS]
+                .float()
+            )
         model.project_()
     elif type(model.primitives) not in PRIMITIVES.values():
         raise InputError("only mlgen's own primitives can be saved; pass yours as OwnPoints")

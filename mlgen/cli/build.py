@@ -6,22 +6,36 @@ from typing import Any, TypeVar, cast
 
 from mlgen.checkpoints.models import load
 from mlgen.cli.plug_ins import build_front_end, own_front_end
-from mlgen.cli.schema import CommandConfig, ComposeConfig, DataConfig, TrainConfig
+from mlgen.cli.schema import (
+    TARGET,
+    BoxedDataConfig,
+    CommandConfig,
+    ComposeConfig,
+    DataConfig,
+    FindingConfig,
+    TrainConfig,
+)
 from mlgen.compositions.library import CompositionLibrary
 from mlgen.compositions.primitives.sources import OwnPoints, Primitives
+from mlgen.core.boxes import Boxes
 from mlgen.core.devices import resolve_device
 from mlgen.core.errors import InputError
 from mlgen.core.images.patches import Patches
+from mlgen.data.boxes.reading import boxes_beside, read_boxes
+from mlgen.data.folders import ImageFolder
 from mlgen.data.point_files import PointSource
 from mlgen.data.sources import ImageSource, Source
 from mlgen.templates.front_ends.extractor import Extractor
 from mlgen.templates.front_ends.resizing import Downsample
 from mlgen.templates.models.detector import Detector
+from mlgen.templates.models.finding import FALSE_ALARMS
 from mlgen.templates.models.mixture import TemplateMixture
 from mlgen.templates.models.principal import PrincipalTemplates
 from mlgen.templates.models.template_model import TemplateModel
 from mlgen.templates.poses.table import Poses
 from mlgen.templates.poses.warps import default_template_size
+from mlgen.templates.scanning.scan import Scan
+from mlgen.templates.scanning.scanner import Scanner
 
 Kind = TypeVar("Kind")
 
@@ -33,6 +47,38 @@ def build_source(data: DataConfig, channels: int | None = 1, whole: bool = False
     if source.folder and (names := source.folder.passed_over):
         print(f"Files passed over as not images: {len(names)}, such as {names[0]!r}.")
     return source
+
+
+def build_boxes(data: BoxedDataConfig) -> Boxes | None:
+    """Those that the user named, or else any that lie with the images."""
+    if data.path is None:
+        return None
+    return read_boxes(data.boxes, data.path) if data.boxes else boxes_beside(data.path)
+
+
+def load_finder(config: FindingConfig) -> TemplateMixture:
+    """On its device."""
+    model = load_checkpoint(config.checkpoint, config, TemplateMixture)
+    return model.to(resolve_device(config.device))
+
+
+def build_thresholds(
+    model: TemplateMixture, config: FindingConfig, top_k: int | None = None
+) -> list[float]:
+    """Photographs of the user's own are there to count false alarms on, so they imply a rate."""
+    rate = config.false_alarms
+    if config.background.path is not None:
+        model.calibrate_(ImageFolder(config.background.path))
+        rate = FALSE_ALARMS if rate is None and config.threshold is None else rate
+    return model.thresholds(rate, config.threshold, top_k, Scan(**vars(config.scan)))
+
+
+def build_scanner(
+    model: TemplateMixture, config: FindingConfig, top_k: int | None = None
+) -> Scanner:
+    overrides = config.false_alarms, config.threshold, top_k, config.background.path
+    (scanner := model.scanner()).least_correlation = model.least_correlation(*overrides)
+    return scanner
 
 
 def build_input(data: DataConfig, primitives: Primitives) -> Source:
@@ -79,15 +125,36 @@ def _mixture(config: TrainConfig, patches: Patches, **shared: Any) -> TemplateMo
     return TemplateMixture(size=size, poses=poses, variance=model.variance, resize=resize, **shared)
 
 
-def _detector(config: TrainConfig, patches: Patches, **shared: Any) -> TemplateModel:
+def build_detector(config: TrainConfig) -> Detector:
+    """One that the fit gives its shape."""
+    count, channels = config.model.n_templates, None if config.data.colour else 1
+    is_default = config.front_end["name"] == "gradients" and not config.front_end[TARGET]
+    front_end = (
+        None if is_default else build_front_end(config.front_end, channels or 3, config.seed)
+    )
+    _check_detector(config, front_end is None and not is_default)
+    if config.data.validation is not None or not config.model.one_sided or config.study.name:
+        raise InputError(
+            "model=detector validates itself, is one-sided and has no experiment; leave those "
+            "settings out, or add fit.schedule=exact for plain EM"
+        )
+    own = {} if count == "auto" else {"n_templates": count}
+    return Detector(**own, channels=channels or (3 if front_end else None), front_end=front_end)  # type: ignore[arg-type]
+
+
+def _check_detector(config: TrainConfig, has_none: bool) -> None:
     model, poses = config.model, Poses(**vars(config.poses) | {"shifts": False})
-    on_pixels = shared["front_end"] is None and config.front_end["name"]
+    on_pixels = has_none and config.front_end["name"]
     if poses != Poses() or model.resolution or model.variance or on_pixels:
         raise InputError(
             "model=detector has its own shifts, and no model.resolution, model.variance or "
             "front_end=pixels; leave them and poses out. mlgen detect searches over poses"
         )
-    return Detector(size=model.size or patches.sizes().median(0).values.tolist(), **shared)
+
+
+def _detector(config: TrainConfig, patches: Patches, **shared: Any) -> TemplateModel:
+    _check_detector(config, shared["front_end"] is None)
+    return Detector(size=config.model.size or patches.sizes().median(0).values.tolist(), **shared)
 
 
 def _principal(config: TrainConfig, patches: Patches, **shared: Any) -> TemplateModel:

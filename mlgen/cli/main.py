@@ -19,14 +19,15 @@ from torch import OutOfMemoryError
 
 from mlgen.cli.arguments import maximizing, quote_paths
 from mlgen.cli.launch import aside_if_following
-from mlgen.cli.messages import message
+from mlgen.cli.messages import message, translated
 from mlgen.cli.schema import SCHEMAS, owner_of
 from mlgen.core.errors import InputError
 
 COMMANDS = {
-    "train": "learn templates from image patches",
+    "train": "learn templates from image patches, or a detector from boxes",
     "score": "score patches with a checkpoint",
     "detect": "find a checkpoint's thing in whole images",
+    "evaluate": "compare what a checkpoint finds with true boxes",
     "sample": "draw from a checkpoint",
     "compose": "learn a hierarchy of parts from edges",
     "parse": "turn images into parse trees and features",
@@ -66,6 +67,9 @@ def config_folder() -> Path:
 def _run(command: str, arguments: list[str]) -> None:
     ConfigStore.instance().store(f"{command}_schema", SCHEMAS[command])
     warnings.filterwarnings("ignore", module="PIL")  # of metadata that mlgen does not use
+    warnings.formatwarning = lambda warning, *_, **__: (
+        f"mlgen: {translated(str(warning), command)}\n"
+    )
     traceback_wanted = os.environ.get(FULL_ERROR) == "1"
 
     @hydra.main(str(config_folder()), command, version_base="1.3")

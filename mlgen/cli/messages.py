@@ -11,11 +11,14 @@ from mlgen.cli.settings import default_settings
 from mlgen.core.errors import InputError, first_line
 from mlgen.core.ranks import PeerLostError
 
-LESS_MEMORY = dict.fromkeys(("train", "score"), "lower memory.cuda") | {"detect": "lower scan.tile"}
+LESS_MEMORY = dict.fromkeys(("train", "score"), "lower memory.cuda")
+LESS_MEMORY |= dict.fromkeys(("detect", "evaluate"), "lower scan.tile")
 # How the library writes `name`, `name=value` and `function(name=value)`.
 ARGUMENT = re.compile(r"`(?:(\w+)\()?(\w+)(=[^`]*?)?(?(1)\))`")
 RENAMED = {"patches": "data.path", "photographs": "background.path", "channels": "data.colour"}
 RENAMED |= {"validation": "data.validation", "model": "primitives.checkpoint"}
+RENAMED |= {name: f"data.{name}" for name in ("boxes", "labels")}
+RENAMED |= {"backbone": "front_end.backbone"}
 RENAMED |= {group: group for group in PLUG_INS}
 
 

@@ -33,10 +33,15 @@ def build_front_end(node: Node, channels: int, seed: int) -> nn.Module | None:
         with torch.random.fork_rng(devices=[]):  # its weights may be random
             torch.default_generator.manual_seed(seeded(seed).initial_seed())
             return own_front_end(node)
-    _refuse_others("front_end", node, ["name"])
+    own = (
+        {"backbone": node["backbone"]}
+        if node["name"] == "pretrained" and "backbone" in node
+        else {}
+    )
+    _refuse_others("front_end", node, ["name", *own])
     if (name := node["name"]) not in (None, "pixels", *FRONT_ENDS):
         raise InputError(f"front_end.name={name}: choose a front end with front_end=")
-    return FRONT_ENDS[name](channels) if name in FRONT_ENDS else None
+    return FRONT_ENDS[name](channels, **own) if name in FRONT_ENDS else None
 
 
 def build_backgrounds(

@@ -10,7 +10,6 @@ from mlgen.core.memory import Memory
 from mlgen.templates.backgrounds.photographic import Natural
 from mlgen.templates.backgrounds.simple import GRF
 from mlgen.templates.fitting.options import FitOptions
-from mlgen.templates.models.mixture import FALSE_ALARMS
 from mlgen.templates.poses.table import Poses
 from mlgen.templates.scanning.scan import Scan
 
@@ -20,7 +19,7 @@ SAVE_SECONDS = ("save_seconds", float, 10.0)
 NOT_IN_FIT = ("seed", "device", "start", "memory", "distributed", "validation")
 # The settings that name files. They are taken as typed, and saved as absolute paths.
 PATH_KEYS = {"checkpoint", "resume", "background.path", "primitives.checkpoint"}
-PATH_KEYS |= {"data.path", "data.root", "data.validation"}
+PATH_KEYS |= {"data.path", "data.root", "data.validation", "data.boxes"}
 PATH_KEYS |= {"study.test_root", "study.negatives", "study.library"}
 
 
@@ -44,7 +43,13 @@ class DataConfig:
 
 
 @dataclass
-class TrainingDataConfig(DataConfig):
+class BoxedDataConfig(DataConfig):
+    boxes: str | None = None
+    labels: list[str] | None = None
+
+
+@dataclass
+class TrainingDataConfig(BoxedDataConfig):
     """An experiment cuts its own patches from a data set."""
 
     root: str | None = None
@@ -122,12 +127,26 @@ class ScoreConfig(ReadingConfig):
 
 
 @dataclass
-class DetectConfig(ReadingConfig):
-    data: Any = settings_of(DataConfig, "size")
-    false_alarms: float = FALSE_ALARMS
+class FindingConfig(CommandConfig):
+    checkpoint: str | None = None
+    threshold: float | None = None
+    false_alarms: float | None = None
     scan: Any = settings_of(Scan)
     background: Any = settings_of(DataConfig, "key", "size")
+
+
+@dataclass
+class DetectConfig(FindingConfig):
+    data: Any = settings_of(DataConfig, "size")
+    top_k: int | None = None
+    format: str | None = None
     overlays: int = 100
+    resume: str | None = None
+
+
+@dataclass
+class EvaluateConfig(FindingConfig):
+    data: Any = settings_of(BoxedDataConfig, "size")
 
 
 @dataclass
@@ -156,7 +175,7 @@ class PrimitivesConfig:
 
 @dataclass
 class ComposeConfig(CommandConfig):
-    data: Any = settings_of(TrainingDataConfig, "part", "count", "colour", "validation")
+    data: Any = settings_of(DataConfig, extra=[("root", str | None, None)])
     primitives: PrimitivesConfig = section(PrimitivesConfig)
     learn: Any = settings_of(LearnOptions, "seed", "device", extra=[SAVE_SECONDS])
     study: ComposeStudyConfig = section(ComposeStudyConfig)
@@ -171,7 +190,15 @@ class ParseConfig(ReadingConfig):
     seed: int = 0
 
 
-KINDS = TrainConfig, ScoreConfig, DetectConfig, SampleConfig, ComposeConfig, ParseConfig
+KINDS = (
+    TrainConfig,
+    ScoreConfig,
+    DetectConfig,
+    EvaluateConfig,
+    SampleConfig,
+    ComposeConfig,
+    ParseConfig,
+)
 SCHEMAS = {kind.__name__.removesuffix("Config").lower(): kind for kind in KINDS}
 
 

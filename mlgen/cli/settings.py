@@ -19,6 +19,7 @@ def read_settings(config: DictConfig) -> Settings:
     settings = dict(_flatten(OmegaConf.to_container(config, resolve=True, throw_on_missing=True)))
     for key, value in settings.items():
         is_list = isinstance(value, list) and key.partition(".")[0] not in PLUG_INS
+        is_list &= key != "data.labels"
         if is_list and not all(isinstance(item, int | float) for item in value):
             raise InputError(f"{key}={value}: give a plain list of numbers")
         if key in PATH_KEYS and value == "":
@@ -35,8 +36,14 @@ def default_settings(schema: type) -> Settings:
 def to_config(settings: Settings, schema: type) -> DictConfig:
     config = OmegaConf.structured(schema)
     for key, value in settings.items():
-        OmegaConf.update(config, key, escape_interpolations(value) if type(value) is str else value)
+        OmegaConf.update(config, key, _escaped(value))
     return config
+
+
+def _escaped(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_escaped, value))
+    return escape_interpolations(value) if type(value) is str else value
 
 
 def to_object(settings: Settings, schema: type[Schema]) -> Schema:

@@ -30,8 +30,7 @@ class ConfiguredModule(nn.Module, ABC):
         return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
 
     def set_extra_state(self, state: Tensor) -> None:
-        text = state.cpu().float().round().byte()  # a running average may have made floats of it
-        self.configure_(json.loads(text.numpy().tobytes()))
+        self.configure_(settings_from(state))
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str],
@@ -40,3 +39,8 @@ class ConfiguredModule(nn.Module, ABC):
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, *rest)
         if prefix + SETTINGS_KEY in missing:  # tensors alone leave the settings as they are
             missing.remove(prefix + SETTINGS_KEY)
+
+
+def settings_from(state: Tensor) -> dict[str, Any]:
+    text = state.cpu().float().round().byte()  # a running average may have made floats of it
+    return json.loads(text.numpy().tobytes())

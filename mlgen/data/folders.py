@@ -8,11 +8,14 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from mlgen.core.errors import InputError
 from mlgen.core.files import PathLike
+from mlgen.core.images.colour import alpha_of
 from mlgen.data.images import MAX_IMAGE_PIXELS, SUFFIXES, TIFF_SUFFIXES, ImageFile
 from mlgen.data.results import results_in
 
@@ -76,6 +79,13 @@ class ImageFolder(Dataset[Tensor]):
         if len(file) > 1 and file.path.suffix.lower() not in TIFF_SUFFIXES:
             raise InputError(f"{file.path} is a TIFF of {len(file)} images; rename it to .tif")
         return file.read(self._frames[index], self.colour, max_pixels)
+
+    def alpha(self, index: int) -> np.ndarray | None:
+        """(1, H, W) the transparency of a PNG, WebP or GIF that has any."""
+        if self.paths[index].suffix.lower() not in (".png", ".webp", ".gif"):
+            return None
+        with Image.open(self.paths[index]) as image:
+            return alpha_of(image)
 
     def fingerprint(self) -> str:
         """A digest of the files' names and lengths, to tell whether the folder has changed."""

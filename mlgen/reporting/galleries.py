@@ -27,7 +27,11 @@ def template_section(model: TemplateMixture, title: str = "Templates") -> Sectio
 
 
 def gallery(sections: Sequence[Section]) -> Image.Image:
-    grids = [image_grid(s.images[:MAX_TILES], s.captions, s.columns) for s in sections]
+    blank = Image.new("RGB", (1, 1), "white")
+    grids = [
+        image_grid(s.images[:MAX_TILES], s.captions, s.columns) if len(s.images) else blank
+        for s in sections
+    ]
     tops = list(accumulate((grid.height + TITLE_PIXELS for grid in grids), initial=0))
     draw = ImageDraw.Draw(page := Image.new("RGB", (GRID_PIXELS, tops[-1]), "white"))
     for section, grid, top in zip(sections, grids, tops, strict=False):

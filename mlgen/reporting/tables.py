@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from mlgen.core.files import write_atomically
 from mlgen.templates.scanning.detections import Detections
 from mlgen.templates.scoring.reducers import Matches
 
 SCORE_FIELDS = ("log_ratio", "template", "scale", "rotation", "x", "y")
-DETECTION_FIELDS = (*SCORE_FIELDS, "width", "height")
+DETECTION_FIELDS = (*SCORE_FIELDS, "width", "height", "label", "correlation", "mirrored")
+CORNER_FIELDS = ("x0", "y0", "x1", "y1")
 
 
 def header(fields: Sequence[str]) -> bytes:
@@ -27,9 +29,25 @@ def read_log_ratios(path: Path) -> np.ndarray:
         return np.fromiter((row[1] for row in itertools.islice(csv.reader(file), 1, None)), float)
 
 
-def csv_rows(names: Sequence[str], results: Matches | Detections, fields: Sequence[str]) -> bytes:
-    columns = ([f"{n:.8g}" for n in getattr(results, field).tolist()] for field in fields)
+def csv_rows(names: Sequence[str], results: Matches, fields: Sequence[str]) -> bytes:
+    columns = (_numbers(getattr(results, field)) for field in fields)
     return _encoded(zip(map(as_text, names), *columns, strict=True))
+
+
+def detection_rows(name: str, found: Detections) -> bytes:
+    columns = {field: _numbers(getattr(found, field)) for field in DETECTION_FIELDS}
+    columns["label"] = [as_text(found.labels[kind]) for kind in found.label.tolist()]
+    names, corners = [as_text(name)] * len(found), map(_numbers, found.upright.T)
+    return _encoded(zip(names, *columns.values(), *corners, strict=True))
+
+
+def count_rows(name: str, found: Detections) -> bytes:
+    counts = zip(found.labels, found.label.bincount(minlength=len(found.labels)), strict=True)
+    return _encoded([as_text(name), as_text(label), str(int(n))] for label, n in counts)
+
+
+def _numbers(values: Tensor) -> list[str]:
+    return [f"{value:.8g}" for value in values.tolist()]
 
 
 def _encoded(rows: Iterable[Sequence[str]]) -> bytes:

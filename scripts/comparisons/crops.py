@@ -19,6 +19,7 @@ from mlgen.templates.backgrounds.photographic import Clutter, Natural
 from mlgen.templates.backgrounds.photographs import Photographs
 from mlgen.templates.backgrounds.simple import Background, DrawnOnce
 from mlgen.templates.fitting.em import EM
+from mlgen.templates.fitting.fit import fit
 from mlgen.templates.fitting.options import FitOptions
 from mlgen.templates.models.detector import Detector
 from mlgen.templates.models.mixture import TemplateMixture
@@ -32,7 +33,7 @@ class Methods:
     def __init__(
         self, size: Size, background: Photographs, negatives: Photographs, count: int = 4740
     ) -> None:
-        self.size = size
+        self.size, self.photographs = size, background
         self.natural, self.clutter = DrawnOnce(Natural(background)), DrawnOnce(Clutter(background))
         self.training_negatives = random_windows(background, size, count, seeded(0, 1)).patches
         self.negatives = random_windows(negatives, size, count, seeded(0, 2)).patches
@@ -44,8 +45,8 @@ class Methods:
         return {
             "correlation": _fit(published(), crops, self.natural, "distinct"),
             "correlation, exact": _fit(published(), crops, self.clutter, "exact"),
-            "detector, distinct": _fit(Detector(size=self.size), crops, self.clutter, "distinct"),
-            "detector": _fit(Detector(size=self.size), crops, self.clutter, "exact"),
+            "detector, plain EM": _fit(Detector(size=self.size), crops, self.clutter, "exact"),
+            "detector": self._detector(crops),
             "HOG": self._svm(crops, self.size),
             # At the detector's own resolution, in case 5 px cells do not suit the crops' size.
             "HOG, resized": self._svm(crops, resolution),
@@ -62,6 +63,11 @@ class Methods:
                 )
                 rates.setdefault(name, []).append([float((found <= cut).mean()) for cut in cuts])
         return {name: np.array(rows) for name, rows in rates.items()}
+
+    def _detector(self, crops: Tensor) -> Scores:
+        fit(model := Detector(), crops, Clutter(self.photographs))
+        model.requires_grad_(False)
+        return cache(lambda patches: model(patches).numpy())
 
     def _svm(self, crops: Tensor, size: Size) -> Scores:
         rows = [self.hog(patches, size) for patches in (self.training_negatives, crops)]

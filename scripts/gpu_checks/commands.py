@@ -78,7 +78,8 @@ def checks(device: str, scratch: Path) -> Iterator[Check]:
     posed = [*train, "poses=nose", "background=grf"]
     yield Check("train", posed, tensors, 1e-3)
     photos = f"background.path={scratch}/photos"
-    yield Check("train_detector", [*train, "model=detector", photos], tensors, 1e-2)
+    by_em = ["model=detector", "fit.schedule=exact", "data.colour=false"]
+    yield Check("train_detector", [*train, *by_em, photos], tensors, 1e-2)
     if on_gpu:
         yield Check("train_fused", [*posed, "fit.kernel=fused"], tensors, 1e-3)
         yield Check("train_pca", [*train, "model=pca"], tensors, 1e-3)

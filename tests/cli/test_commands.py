@@ -71,6 +71,7 @@ def test_the_default_run_learns_faces(command, tmp_path):
         for path in (config_folder() / group).glob("*.yaml")
     ),
 )
+@pytest.mark.usefixtures("few_false_alarms")
 def test_every_config_trains_and_scores(command, face_folder, choice, device):
     data = (f"data.path={face_folder}", f"device={device}")
     command("train", *QUICK[1:], *data, "data.size=[14,14]", choice, "hydra.run.dir=run")
@@ -218,7 +219,9 @@ def test_resuming_refuses_other_settings_and_other_data(command, refusal, face_f
     assert "differ" in refusal("train", "resume=run", "data.path=moved")
 
 
-@pytest.mark.parametrize("name", ["train", "score", "detect", "sample", "compose", "parse"])
+@pytest.mark.parametrize(
+    "name", ["train", "score", "detect", "evaluate", "sample", "compose", "parse"]
+)
 def test_help_lists_the_settings(command, capsys, name):
     assert name in command("--help")
     with pytest.raises(SystemExit) as stop:

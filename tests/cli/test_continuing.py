@@ -85,7 +85,8 @@ def counted(monkeypatch):
 def results(folder):
     files = (path for path in Path(folder).rglob("*") if path.is_file())
     named = {str(path.relative_to(folder)): path for path in files}
-    return {name: path.read_bytes() for name, path in named.items() if not name.startswith(".")}
+    dated = (".", "events.out.")
+    return {name: path.read_bytes() for name, path in named.items() if not name.startswith(dated)}
 
 
 @pytest.mark.parametrize("killed", [False, True])

@@ -9,6 +9,7 @@ import pytest
 import tifffile
 import torch
 from planted import random_model
+from planted_things import tensors
 from released.pin import HERE
 from skimage import data
 
@@ -104,7 +105,7 @@ def test_many_hot_pixels_leave_the_windows_between_them_alone():
     hot = scene.copy()
     hot[60::7, :70:7] = np.random.default_rng(0).uniform(1e4, 1e6, (5, 10))
     clean, found = (scan(model, image, **ONE_POSE)[0][:2] for image in (scene, hot))
-    torch.testing.assert_close(vars(found), vars(clean), rtol=0.01, atol=0)
+    torch.testing.assert_close(tensors(found), tensors(clean), rtol=0.01, atol=0)
 
 
 def sparse_page(noise):

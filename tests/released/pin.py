@@ -88,12 +88,19 @@ def make_models(faces, inputs):
         ("pca", mlgen.PrincipalTemplates(3, (13, 13)), small, IID(), "small"),
         ("detector", mlgen.Detector(2, (25, 25)), faces[:60], Clutter(), "patches"),
     ):
-        mlgen.fit(model, inputs[key] if patches is None else patches, background, device="cpu")
+        options = {"device": "cpu", "schedule": "exact" if name == "detector" else None}
+        mlgen.fit(model, inputs[key] if patches is None else patches, background, **options)
         if isinstance(model.background, Recorded):  # to keep the file small
             model.background = Recorded(model.background.patches[:8].clone())
         if name == "plain":
             model.calibrate_([data.gravel()[:200, :200]])
         yield name, model, key
+
+    scenes = list(inputs["scenes"])
+    boxes = [np.add([[20, 12, 45, 37], [85, 50, 110, 75]], [3 * n, 0] * 2) for n in range(4)]
+    mlgen.fit(learned := mlgen.Detector(), scenes, boxes=boxes, device="cpu")
+    learned.background = Recorded(learned.background.patches[:8].clone())
+    yield "from_boxes", learned, "patches"
 
     quick = {"areas": 100, "spare_iterations": 3, "repair_iterations": 2, "device": "cpu"}
     for name, primitives, key in (
@@ -113,7 +120,7 @@ def results(model, name, inputs, key):
         return {"features": model(list(inputs[key]))}
     best = model.match(inputs[key])
     found = {"scores": model(inputs[key]), "places": torch.stack([best.x, best.y], 1)}
-    if name in ("plain", "detector"):
+    if name in ("plain", "detector", "from_boxes"):
         (boxes,) = model.detect([inputs["scene"]], 1000, min_scale=1, max_scale=1, rotations=[0])
         found["boxes"] = boxes.boxes[:2]
     return found

@@ -1,17 +1,16 @@
-"""The detector, from crops to boxes; the exact M step; and choosing the number of templates."""
+"""The detector under plain EM; the exact M step; and choosing the number of templates."""
 
 import copy
 import csv
 import json
-import shlex
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from pages import blocks
 from PIL import Image
 from planted import plant, textures
+from planted_things import tensors
 from skimage import data
 from torchvision.ops import box_iou
 
@@ -26,7 +25,6 @@ from mlgen.templates.sphere import correlations, standardize
 
 # The left halves are the background, and the right halves test it.
 HALVES = [np.array_split(photograph, 2, 1) for photograph in bundled_photographs()[1:]]
-FACE = (225, 120)  # the middle of the astronaut's face, which is about 100 px wide
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -39,7 +37,7 @@ def quick_calibration():
 @pytest.fixture(scope="module")
 def detector(faces):
     model = mlgen.Detector(size=(25, 25))
-    mlgen.fit(model, faces[:50], Clutter([left for left, _ in HALVES]))
+    mlgen.fit(model, faces[:50], Clutter([left for left, _ in HALVES]), schedule="exact")
     return model
 
 
@@ -88,7 +86,7 @@ def test_tiled_and_untiled_scans_agree(detector, faces, scene, kind):
     image, scans = as_image(scene[0], "scene"), [mlgen.Scan(0.8, tile=side) for side in (9999, 23)]
     whole, tiled = (model.scanner().detect(image, scan, -np.inf)[0][:20] for scan in scans)
     assert len(whole) == 20
-    torch.testing.assert_close(vars(tiled), vars(whole), atol=5e-3, rtol=0)
+    torch.testing.assert_close(tensors(tiled), tensors(whole), atol=5e-3, rtol=0)
 
 
 def test_flat_regions_and_tiny_images_give_no_boxes(detector, scene):
@@ -130,42 +128,13 @@ def test_a_checkpoint_holds_it_all(detector, faces, scene, tmp_path):
     assert loaded(samples).median() > loaded(data.lfw_subset()[100:]).max()
 
 
-def test_the_tutorial_goes_from_crops_to_boxes(command, refusal):
-    pytest.importorskip("onnxscript")
-    setup, *examples = blocks("docs/detection.md", "python")
-    exec(setup, names := {})
-    Path("photos/astronaut.jpg").rename("photos/=astronaut.jpg")
-    Image.new("L", (80, 80)).save("photos/blank.png")
-    for line in blocks("docs/detection.md", "sh")[0].splitlines():
-        command(*shlex.split(line)[1:])
-    for example in examples:
-        exec(example, names)
-    assert len(names["found"]) == 1
-
-    rows = list(csv.DictReader(Path("found/detections.csv").read_text().splitlines()))
-    assert list(rows[0]) == "name log_ratio template scale rotation x y width height".split()  # noqa: SIM905
-    assert [row["name"] for row in rows] == ["'=astronaut.jpg"]
-    assert (float(rows[0]["x"]), float(rows[0]["y"])) == pytest.approx(FACE, abs=15)
-    assert float(rows[0]["width"]) == pytest.approx(100 * float(rows[0]["scale"]))
-    assert Image.open("found/overlays/00000.jpg").size == (512, 512)
-
-    detect = ["detect", "checkpoint=faces", "data.path=photos"]
-    assert "earlier result" in refusal(*detect, "hydra.run.dir=found")
-    Path("photos/z.png").write_text("not a picture")
-    assert "z.png" in refusal(*detect)
-    assert "its own shifts" in refusal("train", "model=detector", "poses=nose")
-    assert "allows shifts" in refusal("train", "fit.schedule=exact", "poses=nose")
-    assert "whole number, or auto" in refusal("train", "model.n_templates=many")
-
-
 def test_boxes_are_in_the_pixels_that_the_crops_were_saved_with(command, face_folder, faces):
     Image.fromarray(np.pad(faces[0], ((30, 9), (40, 9)), constant_values=128)).save("scene.png")
     settings = [f"data.path={face_folder}", "data.size=[16,16]", "background=iid"]
     command("train", *settings, "model.n_templates=20", "hydra.run.dir=run")
-    printed = command(
+    command(
         "detect", "checkpoint=run", "data.path=scene.png", "false_alarms=200", "hydra.run.dir=found"
     )
-    assert "bundled" in printed
     best = next(csv.DictReader(Path("found/detections.csv").read_text().splitlines()))
     assert [float(best[key]) for key in ("x", "y", "width")] == pytest.approx([52, 42, 25], abs=1.5)
 

@@ -165,7 +165,9 @@ def test_chunk_size_does_not_change_the_fit(faces, device):
         fitted(small_faces(faces, poses), 3, size, poses, max_iter=4, chunk_size=n, device=device)
         for n in (None, 5)
     )
-    torch.testing.assert_close(whole[0].state_dict(), chunked[0].state_dict(), rtol=1e-3, atol=1e-4)
+    # The extra state is text, and has the held-out scores among its numbers.
+    states = (m.state_dict() | {"_extra_state": m.held_out} for m in (whole[0], chunked[0]))
+    torch.testing.assert_close(*states, rtol=1e-3, atol=1e-4)
 
 
 def test_restarts_keep_the_most_likely(faces):

@@ -1,71 +1,108 @@
 """``mlgen detect``"""
 
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
 
 from omegaconf import DictConfig
+from PIL import Image
 from torch import Tensor
 
-from mlgen.cli.build import build_source, load_checkpoint
-from mlgen.cli.runs.journal import Entry, Journal, Stream
+from mlgen.cli.build import build_scanner, build_source, build_thresholds, load_finder
+from mlgen.cli.runs.journal import OVERLAYS, Entry, Journal, Stream
+from mlgen.cli.runs.output import check_folder
 from mlgen.cli.schema import DataConfig, DetectConfig
-from mlgen.core.devices import resolve_device
 from mlgen.core.errors import check_range
 from mlgen.core.images.pictures import encoded
-from mlgen.data.folders import ImageFolder
-from mlgen.reporting.tables import DETECTION_FIELDS, csv_rows, header
-from mlgen.templates.models.mixture import TemplateMixture
+from mlgen.data.boxes.reading import read_table_of_boxes
+from mlgen.data.boxes.writing import FORMATS, check_format, write_boxes
+from mlgen.reporting import tables
+from mlgen.reporting.board import EVENT_FILES, Board
 from mlgen.templates.scanning.detections import Detections, Preview
 from mlgen.templates.scanning.layers import as_image
 from mlgen.templates.scanning.scan import Scan
 
-DETECTIONS = "detections.csv"
-OVERLAY_SIDE = 2048
+DETECTIONS, COUNTS = "detections.csv", "counts.csv"
+HEADERS = (*tables.DETECTION_FIELDS, *tables.CORNER_FIELDS), ("label", "count")
+OVERLAY_SIDE, BOARD_SIDE, ON_BOARD = 2048, 768, 16
 
 
 def run(hydra_config: DictConfig) -> None:
-    journal = Journal("detect", hydra_config, DetectConfig, [DETECTIONS])
+    journal = Journal("detect", hydra_config, DetectConfig, [DETECTIONS, COUNTS])
     if journal.progress.finished:
         return
     config = journal.config
     scan = Scan(**vars(config.scan))
     check_range("overlays", config.overlays, 0)
-    model = load_checkpoint(config.checkpoint, config, TemplateMixture)
-    model.to(resolve_device(config.device))
+    model = load_finder(config)
     source = build_source(DataConfig(**vars(config.data)), model.channels, whole=True)
     journal.check(model, source)
+    journal.results.append(EVENT_FILES)
+    if config.format is not None:
+        check_format(config.format, source.names)
+        check_folder(journal.folder, [] if journal.in_place else [FORMATS[config.format]])
+        journal.results.append(FORMATS[config.format])
+    size_of: Any = cache(lambda index: tuple(source.image(index).shape[1:]))
     # A folder is read twice: a bad file then stops the command before hours of scanning.
     for index in range(journal.progress.done, len(source.folder or ())):
-        source.image(index)
-    threshold = journal.once("threshold", lambda: _threshold(model, config, scan))
-    scanner = model.scanner()
-    columns = [*DETECTION_FIELDS, *["mirrored"] * (len(scan.table(scanner.trained).axes[2]) - 1)]
+        size_of(index)
+    chosen = cache(lambda: build_thresholds(model, config, config.top_k))
+    thresholds = [
+        journal.once(f"threshold {kind}", lambda kind=kind: chosen()[kind])  # type: ignore[misc]
+        for kind in range(len(model.labels))
+    ]
+    scanner, near_misses = build_scanner(model, config, config.top_k), list[tuple[float, str]]()
 
     def entries() -> Iterator[Entry]:
         for (index,) in journal.blocks(1):
-            image = as_image(source.image(index), source.names[index], model.channels)
-            found = scanner.detect(image, scan, threshold)[0]
-            rows = csv_rows([source.names[index]] * len(found), found, columns)
+            image = as_image(source.image(index), name := source.names[index], model.channels)
+            found = scanner.detect(image, scan, thresholds, config.top_k)[0]
+            if found.nearest:
+                near_misses[:] = [max([*near_misses, _near_miss(name, found.nearest)])]
+            rows = [tables.detection_rows(name, found), tables.count_rows(name, found)]
             shown = {f"{index:05d}.jpg": _jpeg(image, found)} if index < config.overlays else {}
-            yield Entry(1, [rows], {"boxes": len(found), "images": bool(found)}, shown)
+            yield Entry(1, rows, {"boxes": len(found), "images": bool(found)}, shown)
 
-    journal.write([Stream(lambda _: header(columns))], entries())
-    totals = journal.progress.totals
+    def conclude(table: Path) -> None:
+        _show_overlays(journal.folder)
+        if config.format is not None:
+            sizes = {name: size_of(index) for index, name in enumerate(source.names)}
+            boxes = replace(read_table_of_boxes(table), images=sizes)
+            ratios = tables.read_log_ratios(table).tolist()
+            write_boxes(boxes, ratios, model.labels, config.format, journal.folder)
+
+    streams = [Stream(lambda _, own=own: tables.header(own)) for own in HEADERS]  # type: ignore[misc]
+    journal.write(streams, entries(), conclude)
+    totals, levels = journal.progress.totals, ", ".join(f"{t:.1f}" for t in thresholds)
     print(
-        f"Boxes above a log ratio of {threshold:.1f}: {totals['boxes']}, "
+        f"Boxes above a log ratio of {levels}: {totals['boxes']}, "
         f"in {totals['images']} of {len(source)} images."
     )
+    if near_misses and not totals["boxes"]:
+        print(near_misses[0][1])
     print(f"Results: {journal.folder / DETECTIONS}")
 
 
-def _threshold(model: TemplateMixture, config: DetectConfig, scan: Scan) -> float:
-    if config.background.path is not None:
-        model.calibrate_(ImageFolder(config.background.path))
-    elif model.calibration is None:
-        print("Counting false alarms on the bundled photographs, as the model is not calibrated.")
-    return model.threshold(config.false_alarms, scan)
+def _near_miss(name: str, nearest: Detections) -> tuple[float, str]:
+    ratio, x, y = (float(value) for value in (nearest.log_ratio, nearest.x, nearest.y))
+    return ratio, (
+        f"The nearest candidate has a log ratio of {ratio:.1f}, at ({x:.0f}, {y:.0f}) in {name!r}. "
+        "Overlays draw each image's nearest in red; threshold= or top_k=1 reports it."
+    )
 
 
 def _jpeg(image: Tensor, found: Detections) -> bytes:
     picture = replace(found, preview=Preview.of(image, OVERLAY_SIDE)).picture()
     return encoded(picture, "jpeg", quality=90)
+
+
+def _show_overlays(folder: Path) -> None:
+    if paths := sorted((folder / OVERLAYS).glob("[0-9]*.jpg"))[:ON_BOARD]:
+        with closing(Board(folder)) as board:
+            for path in paths:
+                with Image.open(path) as picture:
+                    picture.thumbnail((BOARD_SIDE, BOARD_SIDE))
+                    board.picture(f"{OVERLAYS}/{path.stem}", picture)

@@ -1,5 +1,6 @@
 """``mlgen train``"""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -8,9 +9,10 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from mlgen.checkpoints.models import save
-from mlgen.cli.build import build_model, build_options, build_source, load_checkpoint
+from mlgen.cli.build import build_boxes, build_model, build_options, build_source, load_checkpoint
 from mlgen.cli.launch import process_group
 from mlgen.cli.plug_ins import build_backgrounds
+from mlgen.cli.runs.detecting import learns_detector, train_detector
 from mlgen.cli.runs.run import Run
 from mlgen.cli.runs.state import STATE
 from mlgen.cli.runs.training import VALIDATION, MixtureTraining, PrincipalTraining
@@ -49,8 +51,13 @@ def run(hydra_config: DictConfig) -> float | None:
 def _lead(hydra_config: DictConfig, ranks: Ranks) -> dict[str, Any]:
     """Read and check everything first, so that bad input leaves no files behind."""
     this = Run("train", hydra_config, TrainConfig, ("model.pt", "templates.png"))
-    if ranks.from_leader(lambda: None if this.already_finished else this.settings) is None:
+    is_alone = this.already_finished or learns_detector(this.config)
+    ranks.from_leader(lambda: None if is_alone else this.settings)
+    if this.already_finished:
         return this.metrics()
+    if is_alone:
+        return train_detector(this)
+    _check_no_boxes(this.config.data)
     given = _Input(this.settings, ranks)
     state = this.state(given.fingerprints)
     count, _ = ranks.from_leader(lambda: (_n_templates(this, given), state.history))
@@ -67,6 +74,17 @@ def _lead(hydra_config: DictConfig, ranks: Ranks) -> dict[str, Any]:
         save_picture(fitted.model.picture(), this.folder / "templates.png")
         this.publish(given.study.examine(fitted), metrics, board)
     return metrics
+
+
+def _check_no_boxes(data: TrainingDataConfig) -> None:
+    if data.boxes is not None or data.labels is not None:
+        raise InputError("data.boxes and data.labels are for model=detector, with no fit.schedule")
+    with suppress(InputError):  # files that this run does not use need not be readable
+        if boxes := build_boxes(data):
+            print(
+                f"The {len(boxes)} boxes beside these images are not used: each whole image is one "
+                "patch. model=detector learns from them."
+            )
 
 
 def _follow(ranks: Ranks) -> None:

@@ -16,7 +16,15 @@ from mlgen.core.errors import InputError
 
 LENGTH_KEYS = ("fit.max_iter", "fit.tol", "fit.n_init")
 # These may differ on resuming. Files may move, as their content is checked.
-PLACES = ("resume", "device", "checkpoint", "data.path", "data.root", "background.path")
+PLACES = (
+    "resume",
+    "device",
+    "checkpoint",
+    "data.path",
+    "data.root",
+    "data.boxes",
+    "background.path",
+)
 BUDGETS = ("chunk_size", "fit.chunk_size", "fit.kernel", "memory.cpu", "memory.cuda", "scan.tile")
 CHANGEABLE = (*PLACES, *BUDGETS, *LENGTH_KEYS, "fit.save_seconds", "learn.save_seconds")
 

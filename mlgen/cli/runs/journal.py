@@ -109,7 +109,13 @@ class Journal(Attempt[Progress]):
         starts = range(first, count, length) if self.progress.done < count else ()
         return (range(start, min(start + length, count)) for start in starts)
 
-    def write(self, streams: Sequence[Stream], entries: Iterable[Entry]) -> None:
+    def write(
+        self,
+        streams: Sequence[Stream],
+        entries: Iterable[Entry],
+        conclude: Callable[[Path], None] = lambda _: None,
+    ) -> None:
+        """``conclude`` makes further results from the first file, before the run counts as done."""
         entries = iter(entries)
         first = list(islice(entries, 1))  # before any file is made, as it may find the input bad
         with ExitStack() as stack:
@@ -124,6 +130,8 @@ class Journal(Attempt[Progress]):
                     if time.monotonic() - saved_at >= SAVE_SECONDS:
                         self._save(files, streams)
                         saved_at = time.monotonic()
+                self._save(files, streams)
+                conclude(self.folder / _partial(self.files[0]))
             except BaseException:
                 bar.close()
                 with suppress(OSError):  # a full disk leaves the last save in force
@@ -142,9 +150,12 @@ class Journal(Attempt[Progress]):
         if not path.is_file() or not any((folder / name).exists() for name in names):
             raise InputError(f"resume={folder}: name the folder of a run of mlgen {self.command}")
         try:
-            return Progress(**json.loads(path.read_bytes()))
+            saved = Progress(**json.loads(path.read_bytes()))
         except (ValueError, TypeError):
             raise InputError(f"{path} is damaged; start a new run in another folder") from None
+        if not saved.finished and len(saved.lengths) != len(self.files):
+            raise InputError(f"an earlier version began {folder}, with other columns; start anew")
+        return saved
 
     def is_done(self, folder: Path) -> bool:
         return (folder / self.files[0]).exists()

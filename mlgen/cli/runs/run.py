@@ -19,6 +19,7 @@ from mlgen.core.errors import InputError
 from mlgen.experiments.study import Findings
 from mlgen.reporting.board import EVENT_FILES, Board
 from mlgen.reporting.figures import save_picture
+from mlgen.reporting.mistakes import PICTURES
 from mlgen.reporting.tables import write_json
 
 METRICS = "metrics.json"  # written last, so it marks a finished run
@@ -33,6 +34,7 @@ class Run(Attempt[RunState]):
         super().__init__(command, config, schema)
         study = self.settings["study.name"]
         figures = [f"{study}.png"] if study else []
+        figures += PICTURES if self.settings.get("model.name") == "detector" else ()
         self.results = [STATE, *results, *figures, METRICS]
         self.protected = [METRICS] if self.in_place else self.results
         earlier = self.earlier.settings if self.earlier else {}

@@ -43,6 +43,6 @@ def cut(
 ) -> Tensor:
     """The box at ``corner`` (top, left) of (n, C, H, W) images, padded where it sticks out."""
     (top, left), (height, width) = corner, size
-    part = images[..., max(0, top) : top + height, max(0, left) : left + width]
+    part = images[..., max(0, top) : max(0, top + height), max(0, left) : max(0, left + width)]
     top, left = max(0, -top), max(0, -left)
     return pad(part, (left, width - left - part.shape[3], top, height - top - part.shape[2]), mode)

@@ -60,3 +60,10 @@ def upright(bands: np.ndarray, orientation: Any) -> np.ndarray:
     bands = bands.swapaxes(1, 2) if orientation in (5, 6, 7, 8) else bands
     bands = bands[:, ::-1] if orientation in (3, 4, 7, 8) else bands
     return bands[:, :, ::-1] if orientation in (2, 3, 6, 7) else bands
+
+
+def alpha_of(image: Image.Image) -> np.ndarray | None:
+    """(1, H, W) bytes, upright, if the image has any transparency."""
+    if not image.has_transparency_data:
+        return None
+    return pixels_of(image, False, np.asarray(image.convert("RGBA"))[..., 3])

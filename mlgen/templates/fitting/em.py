@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mlgen.core.errors import InputError
 from mlgen.core.guest import as_guest
 from mlgen.core.images.patches import PatchesLike
 from mlgen.core.ranks import Ranks
@@ -20,7 +21,7 @@ from mlgen.templates.fitting.report import FitReport, StageResult, diagnose
 from mlgen.templates.fitting.schedules import SCHEDULES, Stage
 from mlgen.templates.fitting.start import given_start
 from mlgen.templates.fitting.steps.iteration import Updates
-from mlgen.templates.fitting.training_set import TrainingSet
+from mlgen.templates.fitting.training_set import TrainingSet, left_out
 from mlgen.templates.models.mixture import TemplateMixture
 from mlgen.templates.scoring.chunks import Chunks
 from mlgen.templates.scoring.parameters import Parameters
@@ -29,6 +30,7 @@ from mlgen.templates.scoring.variance import initial_component
 
 # A stage with rounds ends when its deviations change by less than this share.
 SIGMA_TOLERANCE = 1e-3
+HELD_OUT = 128  # patches whose log ratios are kept, to choose a scan's threshold by
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class EM:
         options: FitOptions | None = None,
         history: Sequence[StageResult] = (),
     ) -> None:
+        if getattr(model, "head", None):
+            raise InputError("this detector has its own shape; give plain EM a new one")
         self.model = model
         self.background = background or model.default_background()
         self.options = options or FitOptions()
@@ -103,6 +107,7 @@ class EM:
         best = finals[max(finals)]
         data, stages = self.data, [r for r in self.history if r.restart == best.restart]
         data.install(best.parameters, self.model)
+        self.model.expect_(*left_out(self.model, self.matches(HELD_OUT), len(data.given)))
         if calibrate and self.model.calibrates:
             self.model.calibrate_(self.background.source, data.chunks.device)
         return FitReport(

@@ -14,8 +14,12 @@ from mlgen.templates.backgrounds.simple import Background, BackgroundSample, dra
 from mlgen.templates.fitting.options import FitOptions
 from mlgen.templates.front_ends.extractor import BATCH
 from mlgen.templates.models.mixture import TemplateMixture
+from mlgen.templates.poses.table import PoseTable
 from mlgen.templates.scoring.chunks import Chunks
+from mlgen.templates.scoring.densities import mean_correlation
 from mlgen.templates.scoring.parameters import Parameters
+from mlgen.templates.scoring.reducers import Matches
+from mlgen.templates.scoring.score import Score, lowest_correlation, window_log_priors
 from mlgen.templates.sphere import standardize
 
 
@@ -45,6 +49,7 @@ class TrainingSet:
         self.model = model = copy.deepcopy(model).to(device)
         self.given = self._without(every, self._flat(every))
         model.patch_size, model.calibration = self.given.smallest, None
+        model.held_out, model.fitted = [], None
         self.background_sample = self._fit_background(background, options.seed)
 
         if (maps := model.maps_of(self.given)) is not self.given:
@@ -99,3 +104,24 @@ class TrainingSet:
 
     def _without(self, patches: Patches, flat: Tensor) -> Patches:
         return patches.select(~flat) if flat.any() and self.model.null is None else patches
+
+
+@torch.no_grad()
+def left_out(model: TemplateMixture, best: Matches, n_patches: int) -> tuple[Tensor, Tensor]:
+    """Patches' log ratios in a scan and their correlations, had each been left out of the fit.
+
+    A template is about the sum of its patches, so no further fit is needed to take one out.
+    """
+    parameters = model.get_parameters().map(lambda value: value.cpu())
+    own, s = best.template.cpu(), best.correlation.cpu().double()
+    own, s = own[own >= 0], s[own >= 0]
+    length = (n_patches * parameters.weights * mean_correlation(parameters.rates.double()))[own]
+    without = (length * s - 1) / (length**2 - 2 * length * s + 1).clamp(min=1e-6).sqrt()
+    ones = torch.ones(len(parameters.rates), 1)
+    score = Score.of(
+        parameters, PoseTable(((1,), (0,), (False,)), [ones] * 3), lowest_correlation(True)
+    )
+    count = torch.tensor(float(parameters.templates[0].numel()))
+    grid = without.clamp(0, 1).minimum(s).float().expand(1, len(ones), 1, 1, -1)
+    terms = score(grid, count, window_log_priors(count, torch.ones(())))[0]
+    return terms[0, own, 0, 0, torch.arange(len(own))], grid[0, 0, 0, 0]

@@ -30,11 +30,19 @@ class Extractor(nn.Module):
 
     Args:
         like: an empty tensor with the front end's device and dtype.
+        projection: follows the front end, in a detector that has learned one.
     """
 
     like: Tensor
 
-    def __init__(self, front_end: Any, resize: Resize | None, channels: int, like: Tensor) -> None:
+    def __init__(
+        self,
+        front_end: Any,
+        resize: Resize | None,
+        channels: int,
+        like: Tensor,
+        projection: Any = None,
+    ) -> None:
         super().__init__()
         self.front_end, self.resize, self.channels = front_end, resize, channels
         self.register_buffer("like", like)
@@ -47,10 +55,13 @@ class Extractor(nn.Module):
                 f"the `front_end` {type(front_end).__name__} needs whole numbers as attributes: "
                 "stride, 1 or more, and margin, 0 or more"
             )
-        self.stride, self.margin = stride, margin
+        self.projection = projection
+        self.stride, self.margin = stride * (projection.gather if projection else 1), margin
 
     @classmethod
-    def probed(cls, front_end: Any, resize: Resize | None, channels: int | None) -> "Extractor":
+    def probed(
+        cls, front_end: Any, resize: Resize | None, channels: int | None, projection: Any = None
+    ) -> "Extractor":
         """For a new model. Left out, the channels are 1 if the front end takes that, or else 3."""
         if not isinstance(front_end, nn.Module | None):
             raise InputError(f"`front_end` is a {type(front_end).__name__}; give an nn.Module")
@@ -58,7 +69,7 @@ class Extractor(nn.Module):
         like = next((t.new_empty(0) for t in tensors if t.is_floating_point()), torch.empty(0))
         for count in (1, 3) if channels is None else (channels,):
             try:
-                (extractor := cls(front_end, resize, count, like)).probe()
+                (extractor := cls(front_end, resize, count, like, projection)).probe()
                 return extractor
             except RuntimeError as error:
                 trouble = first_line(error)
@@ -88,6 +99,7 @@ class Extractor(nn.Module):
         cells = [side // self.stride for side in images.shape[2:]]
         images = images[..., : cells[0] * self.stride, : cells[1] * self.stride]
         maps = self.front_end(upload(images, self.like.device).to(self.like.dtype))
+        maps = maps if self.projection is None else self.projection(maps)
         if list(maps.shape[2:]) != cells:
             raise InputError(
                 f"the `front_end` turned {tuple(images.shape)} into {tuple(maps.shape)}, but its "
@@ -133,7 +145,9 @@ class Extractor(nn.Module):
         covered = [round(side * given / resized) for side, given, resized in sides]
         # Small crops are enlarged, and a background must be as blurred as they are.
         height, width = covered if self.resize.area else min(covered, window, key=math.prod)
-        own = Extractor(self.front_end, type(self.resize)(window), self.channels, self.like)
+        own = Extractor(
+            self.front_end, type(self.resize)(window), self.channels, self.like, self.projection
+        )
         return own, (self.channels, height, width)
 
     def fit_(self, background: Tensor) -> None:

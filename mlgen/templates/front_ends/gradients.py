@@ -43,12 +43,8 @@ class Gradients(nn.Module):
         identity = torch.eye(DIRECTIONS * channels)[..., None, None]
         self.register_buffer("mean", torch.zeros(()))
         self.register_buffer("whitening", pad(identity, [NEIGHBOURHOOD // 2] * 4))
-        angles = torch.arange(DIRECTIONS).float() * (2 * math.pi / DIRECTIONS)
-        # A gradient counts for the two directions on either side of it.
-        beyond = math.cos(2 * math.pi / DIRECTIONS)
-        votes = torch.stack([angles.cos(), angles.sin(), torch.full_like(angles, -beyond)])
         taps = torch.softmax(-0.5 * (torch.arange(-3, 4).float() / BLUR) ** 2, 0)
-        self.register_buffer("votes", votes / (1 - beyond), persistent=False)
+        self.register_buffer("votes", direction_table(), persistent=False)
         self.register_buffer("blur", (taps[:, None] * taps).repeat(DIRECTIONS, 1, 1, 1), False)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -71,23 +67,41 @@ class Gradients(nn.Module):
 
     def _normalized(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Each direction's share of the local gradient energy, and whether a cell has any."""
-        # In these units the guards below are not tiny. ONNX's optimizer takes a tiny term for zero.
-        padded = pad(images.flatten(0, 1)[:, None] / FLAT_GRADIENT, (1, 1, 1, 1), "replicate")
-        dx = padded[..., 1:-1, 2:] - padded[..., 1:-1, :-2]
-        dy = padded[..., 2:, 1:-1] - padded[..., :-2, 1:-1]
-        length = (dx * dx + dy * dy + 1e-6).sqrt()
-        # This leaves the channels last in memory, where the pooling is several times faster.
-        votes = torch.cat([dx, dy, length], 1).flatten(2).mT @ self.votes.float()
-        votes = votes.relu_().unflatten(1, images.shape[2:]).movedim(3, 1)
+        votes = direction_votes(images.flatten(0, 1)[:, None] / FLAT_GRADIENT, self.votes.float())
         cells = conv2d(votes, self.blur.float(), None, CELL, 3 - CELL // 2, groups=DIRECTIONS)
         if images.shape[1] > 1:
             cells = cells.unflatten(0, (-1, images.shape[1])).flatten(1, 2)
-        energy = cells.sum(1, keepdim=True).square()
-        energy = _local_mean(energy, NEAR) + FAR_SHARE * _local_mean(energy, FAR)
+        energy = local_energy(cells)
         # The root evens out strong and weak edges. Its slope at zero is kept finite.
         return (cells * (energy + 1).rsqrt() + 1e-6).sqrt(), energy / (energy + 1)
 
 
-def _local_mean(values: Tensor, side: int) -> Tensor:
+def direction_table() -> Tensor:
+    """(3, 8) from (dx, dy, length) to votes. A gradient counts for the two directions beside it."""
+    angles = torch.arange(DIRECTIONS).float() * (2 * math.pi / DIRECTIONS)
+    beyond = math.cos(2 * math.pi / DIRECTIONS)
+    return torch.stack([angles.cos(), angles.sin(), torch.full_like(angles, -beyond)]) / (
+        1 - beyond
+    )
+
+
+def direction_votes(planes: Tensor, table: Tensor) -> Tensor:
+    """(n, 8, H, W), from (n, 1, H, W) planes in units of a gradient that is just not flat."""
+    # In these units the guards are not tiny. ONNX's optimizer takes a tiny term for zero.
+    padded = pad(planes, (1, 1, 1, 1), "replicate")
+    dx = padded[..., 1:-1, 2:] - padded[..., 1:-1, :-2]
+    dy = padded[..., 2:, 1:-1] - padded[..., :-2, 1:-1]
+    length = (dx * dx + dy * dy + 1e-6).sqrt()
+    # This leaves the channels last in memory, where the pooling is several times faster.
+    votes = torch.cat([dx, dy, length], 1).flatten(2).mT @ table
+    return votes.relu_().unflatten(1, planes.shape[2:]).movedim(3, 1)
+
+
+def local_energy(cells: Tensor) -> Tensor:
+    energy = cells.sum(1, keepdim=True).square()
+    return local_mean(energy, NEAR) + FAR_SHARE * local_mean(energy, FAR)
+
+
+def local_mean(values: Tensor, side: int) -> Tensor:
     rows = avg_pool2d(values, (side, 1), 1, (side // 2, 0), count_include_pad=False)
     return avg_pool2d(rows, (1, side), 1, (0, side // 2), count_include_pad=False)

@@ -1,34 +1,23 @@
 """What a template mixture does: the pipeline from images to a reducer over poses."""
 
-import copy
-import math
-from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from mlgen.core.devices import refuse_mps
 from mlgen.core.errors import InputError
 from mlgen.core.guest import as_guest
-from mlgen.core.images.forms import Reader
 from mlgen.core.images.patches import Patches, PatchesLike
 from mlgen.core.memory import Memory
 from mlgen.core.seeds import seeded
 from mlgen.templates.backgrounds.photographic import Natural
-from mlgen.templates.backgrounds.photographs import Photographs, photographs_for
 from mlgen.templates.backgrounds.simple import Background
 from mlgen.templates.models import sampling
-from mlgen.templates.models.stored import StoredMixture
+from mlgen.templates.models.finding import FindingMixture
 from mlgen.templates.models.template_model import require_size
 from mlgen.templates.poses.placements import cut_at
 from mlgen.templates.poses.places import Places
-from mlgen.templates.scanning.calibration import Calibration, calibrate
-from mlgen.templates.scanning.detections import Detections, Preview
-from mlgen.templates.scanning.layers import as_image
-from mlgen.templates.scanning.scan import Scan
-from mlgen.templates.scanning.scanner import Scanner
 from mlgen.templates.scoring.chunks import Chunks
 from mlgen.templates.scoring.parameters import Parameters
 from mlgen.templates.scoring.reducers import Matches, Posterior, best_matches, log_ratios, posterior
@@ -37,12 +26,10 @@ from mlgen.templates.scoring.variance import check_grey_levels
 from mlgen.templates.scoring.windows import PosedTemplates, pose_templates
 from mlgen.templates.sphere import standardize
 
-FALSE_ALARMS = 0.5  # a megapixel
-PREVIEW_SIDE = 640
 PICTURED_PATCHES = 1024
 
 
-class TemplateMixture(StoredMixture):
+class TemplateMixture(FindingMixture):
     """A mixture of correlation templates over poses, scored against a background model.
 
     Patches are a stack, one image, or a list, ``Dataset`` or ``DataLoader``; docs/input.md lists
@@ -63,7 +50,7 @@ class TemplateMixture(StoredMixture):
 
     default_background: ClassVar[type[Background]] = Natural
     default_shrinkage: ClassVar[float] = 0.9
-    calibrates: ClassVar[bool] = False  # whether ``fit`` does; it takes several seconds
+    calibrates: ClassVar[bool] = False  # whether EM does; it takes several seconds
     default_schedule = "distinct"
 
     @as_guest
@@ -128,51 +115,6 @@ class TemplateMixture(StoredMixture):
         table, lowest = parameters.table(self.poses), lowest_correlation(self.one_sided)
         score = Score.of(parameters, table, lowest, features_only)
         return score, pose_templates(parameters.templates, chunks.places, chunks.dtype)
-
-    @as_guest
-    def detect(
-        self, images: PatchesLike, false_alarms: float = FALSE_ALARMS, **scan: Any
-    ) -> list[Detections]:
-        """Find the thing in whole images, in any form and of any sizes. NaN means missing.
-
-        A model that is not calibrated is first calibrated on the bundled photographs.
-
-        Args:
-            false_alarms: how many boxes to expect in a megapixel of photographs that lack it.
-            **scan: the fields of ``Scan``, such as ``min_scale`` and ``rotations``.
-        """
-        poses, scanner, results = Scan(**scan), self.scanner(), []
-        threshold = self.threshold(false_alarms, poses)
-        for index, pixels in enumerate(Reader(self.channels).each_image(images)):
-            image = as_image(pixels, f"image {index}", self.channels)
-            found = scanner.detect(image, poses, threshold)[0]
-            results.append(replace(found, preview=Preview.of(image, PREVIEW_SIDE)))
-        return results
-
-    def threshold(self, false_alarms: float = FALSE_ALARMS, scan: Scan | None = None) -> float:
-        """The log ratio above which a scan gives ``false_alarms`` boxes a megapixel."""
-        if not 0 < false_alarms < math.inf:
-            raise InputError(f"`false_alarms={false_alarms}`: give a rate per megapixel, above 0")
-        calibration = self.calibration or self.calibrate_()
-        windows = 1e6 * self.scanner().windows_per_pixel(scan or Scan())
-        return calibration.threshold(false_alarms / windows)
-
-    @as_guest
-    def calibrate_(
-        self,
-        photographs: PatchesLike | Photographs | None = None,
-        device: torch.device | None = None,
-    ) -> Calibration:
-        """Count false alarms on photographs that lack the thing; left out, the bundled ones."""
-        source = photographs_for(photographs, self.channels)
-        self.calibration = calibrate(self.scanner(device), source)
-        return self.calibration
-
-    def scanner(self, device: torch.device | None = None) -> Scanner:
-        refuse_mps(device := device or self.templates.device)
-        model = self if device == self.templates.device else copy.deepcopy(self).to(device)
-        parameters = model.get_parameters().map(lambda value: value.detach().float())
-        return Scanner(parameters, parameters.table(self.poses), model.extractor, self.box_size)
 
     @as_guest
     @torch.no_grad()

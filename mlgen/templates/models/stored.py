@@ -10,8 +10,11 @@ from torch import Tensor, nn
 
 from mlgen.core.errors import InputError, check_range
 from mlgen.core.images.patches import Size
+from mlgen.templates.front_ends.colour_gradients import ColourGradients
 from mlgen.templates.front_ends.extractor import Extractor
 from mlgen.templates.front_ends.gradients import Gradients
+from mlgen.templates.front_ends.pretrained import Pretrained
+from mlgen.templates.front_ends.projection import Projection
 from mlgen.templates.front_ends.resizing import Downsample, Resize
 from mlgen.templates.models.template_model import TemplateModel
 from mlgen.templates.models.upgrades import upgrade_tensors, upgraded_config
@@ -20,7 +23,8 @@ from mlgen.templates.poses.warps import Warps
 from mlgen.templates.scanning.calibration import Calibration
 from mlgen.templates.scoring.parameters import Parameters
 
-FRONT_ENDS = {Gradients.name: Gradients}  # those that a checkpoint can name
+# Those that a checkpoint can name.
+FRONT_ENDS: dict[str, Any] = {kind.name: kind for kind in (Gradients, ColourGradients, Pretrained)}
 RESIZES = {kind.name: kind for kind in (Resize, Downsample)}
 OWN = "own"
 
@@ -39,6 +43,8 @@ class StoredMixture(TemplateModel):
         patch_size: of the smallest training patch; without shifts, the one size that is scored.
         box_size: what a template covers at scale 1, in the pixels that the crops were saved with.
         calibration: what ``detect`` needs to choose a threshold, or None.
+        held_out: some training patches' log ratios, each without its own part in the templates.
+        fitted: what tells whether the templates have changed since they were fitted.
     """
 
     weights: Tensor
@@ -59,16 +65,18 @@ class StoredMixture(TemplateModel):
         variance: bool = False,
         one_sided: bool = True,
         resize: Resize | None = None,
+        projection: Projection | None = None,
     ) -> None:
         if isinstance(front_end, Resize):
             front_end, resize = None, front_end
         if variance and (front_end, resize) != (None, None):
             raise InputError("`variance` does not work with a `front_end` or a `resolution`")
         check_range("channels", channels, 1)
-        extractor = Extractor.probed(front_end, resize, channels)
+        extractor = Extractor.probed(front_end, resize, channels, projection)
         depth = len(extractor.probe())
         super().__init__(n_templates, size, extractor.channels, depth, one_sided)
         self.front_end, self.resize, self.poses = front_end, resize, poses or Poses()
+        self.projection = projection
         self.warps = Warps.build(self.size, self.poses)
         self.warps.check(n_templates * depth)
         extractor.check_warps(self.poses.warps)
@@ -76,6 +84,8 @@ class StoredMixture(TemplateModel):
         self.patch_size: Size = resize.resolution if resize else window
         self.box_size: tuple[float, float] = window
         self.calibration: Calibration | None = None
+        self.held_out: list[float] = []
+        self.fitted: dict[str, Any] | None = None
 
         initial = vars(Parameters.initial(self.templates.detach(), self.poses))
         means = None if extractor.is_linear else torch.zeros(n_templates, self.channels, *window)
@@ -88,7 +98,9 @@ class StoredMixture(TemplateModel):
 
     @property
     def extractor(self) -> Extractor:
-        return Extractor(self.front_end, self.resize, self.channels, self.templates.new_empty(0))
+        return Extractor(
+            self.front_end, self.resize, self.channels, self.templates.new_empty(0), self.projection
+        )
 
     def train(self, mode: bool = True) -> Self:
         """The front end stays in eval mode, as a patch's score must not depend on its batch."""
@@ -106,14 +118,19 @@ class StoredMixture(TemplateModel):
     def get_config(self) -> dict[str, Any]:
         kind, resize = type(self.front_end), self.resize
         name = next((name for name, known in FRONT_ENDS.items() if kind is known), OWN)
+        arguments = getattr(self.front_end, "arguments", {}) if name != OWN else {}
         return super().get_config() | {
             "poses": asdict(self.poses),
-            "front_end": None if self.front_end is None else {"name": name, "class": kind.__name__},
+            "front_end": None
+            if self.front_end is None
+            else {"name": name, "class": kind.__name__, "arguments": arguments},
             "resize": resize and {"name": resize.name, "resolution": resize.resolution},
             "variance": self.null is not None,
             "patch_size": self.patch_size,
             "box_size": tuple(map(float, self.box_size)),
             "calibration": self.calibration and vars(self.calibration),
+            "held_out": self.held_out,
+            "fitted": self.fitted,
         }
 
     def configure_(self, config: dict[str, Any]) -> None:
@@ -127,13 +144,16 @@ class StoredMixture(TemplateModel):
             self.poses, self.warps = poses, Warps.build(self.size, poses)
         self.patch_size, self.box_size = tuple(config["patch_size"]), tuple(config["box_size"])
         if (saved := config["calibration"]) is not None:
-            saved = Calibration(torch.as_tensor(saved["scores"], device="cpu"), saved["windows"])
+            saved = Calibration(
+                **saved | {"scores": torch.as_tensor(saved["scores"], device="cpu")}
+            )
         self.calibration = saved
+        self.held_out, self.fitted = config.get("held_out", []), config.get("fitted")
 
     @classmethod
     def from_config(cls, config: dict[str, Any], front_end: nn.Module | None = None) -> Self:
-        if front_end is None and config["front_end"] is not None:
-            front_end = FRONT_ENDS[config["front_end"]["name"]](config["channels"])
+        if front_end is None and (saved := config["front_end"]) is not None:
+            front_end = FRONT_ENDS[saved["name"]](config["channels"], **_arguments(saved))
         model = cls._shaped_by(config, front_end)
         model.configure_(config)
         return model
@@ -156,3 +176,9 @@ class StoredMixture(TemplateModel):
 
 def _resize_from(config: dict[str, Any]) -> Resize | None:
     return RESIZES[saved["name"]](saved["resolution"]) if (saved := config["resize"]) else None
+
+
+def _arguments(saved: dict[str, Any]) -> dict[str, Any]:
+    """Loading takes a backbone's weights from the checkpoint alone, whatever the file says."""
+    arguments = saved.get("arguments", {})
+    return arguments and arguments | {"weights": False}

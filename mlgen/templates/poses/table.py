@@ -79,10 +79,12 @@ class PoseTable:
 
     Attributes:
         factors: for each axis, (M, values) priors. A row's prior is their product.
+        is_chosen: training chose these poses for a scan, which then adds none of its own.
     """
 
     axes: Axes
     factors: Sequence[Tensor]
+    is_chosen: bool = False
 
     @property
     def rows(self) -> list[tuple[float, ...]]:

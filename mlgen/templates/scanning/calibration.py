@@ -1,12 +1,15 @@
-"""From a rate of false alarms to a threshold, by scanning photographs that lack the thing."""
+"""Thresholds: from a rate of false alarms, or from held-out things against false alarms."""
 
 import copy
 import math
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from mlgen.core.boxes import Ranking
 from mlgen.core.errors import InputError
 from mlgen.core.seeds import Stream, seeded
 from mlgen.templates.backgrounds.photographs import Photographs
@@ -17,7 +20,14 @@ from mlgen.templates.scanning.views import View
 
 MAX_PHOTOGRAPHS = 48
 PIXELS = 4_000_000  # in all, at the resolution that the templates see at scale 1
+LOWEST = -10.0  # about the log ratio of a correlation of 0
+GAP_BLUR, LEAST_BLUR = 0.1, 0.04
+HEADROOM = 1.2
+WIDE_GAP = 0.15
+THINGS = 20  # that are taken to be among such false alarms
 KEPT_SCORES = 4096
+BOXES_PER_PIECE = 300
+TAIL_DECADES = 3  # below one false alarm in all that was scanned, the fitted tail is trusted so far
 TAIL = 40  # beyond the highest few scores, an exponential is fitted to this many
 
 
@@ -25,11 +35,18 @@ TAIL = 40  # beyond the highest few scores, an exponential is fitted to this man
 class Calibration:
     scores: Tensor  # of the highest false alarms, descending
     windows: int  # that they were found among
+    defaults: Sequence[float] = ()  # each class's threshold, if training chose them
 
     def threshold(self, per_window: float) -> float:
         """The log ratio that this share of windows exceeds and survives suppression with."""
         count, scores = per_window * self.windows, self.scores.double()
         tail = min(TAIL, len(scores) - 1)
+        if count > len(scores) or count < 10.0**-TAIL_DECADES:
+            warnings.warn(
+                f"that rate of false alarms cannot be met: the {len(scores)} that were counted "
+                f"are too few to {'reach' if count > 1 else 'foretell'} it",
+                stacklevel=3,
+            )
         if count >= tail:
             return float(scores[min(round(count), len(scores) - 1)])
         excess = float((scores[:tail] - scores[tail]).mean())
@@ -50,7 +67,9 @@ def calibrate(scanner: Scanner, photographs: Photographs) -> Calibration:
     scores, windows = [torch.zeros(0, dtype=torch.float64)], 0
     for index in chosen:
         image = as_image(photographs[index], f"photograph {index}", scanner.extractor.channels)
-        found, tried = scanner.detect(_piece(image, side, generator), Scan(), -math.inf)
+        found, tried = scanner.detect(
+            _piece(image, side, generator), Scan(), -math.inf, BOXES_PER_PIECE
+        )
         scores.append(found.log_ratio)
         windows += tried
     highest = torch.cat(scores).sort(descending=True).values[:KEPT_SCORES]
@@ -70,3 +89,54 @@ def _piece(image: Tensor, side: int, generator: torch.Generator) -> Tensor:
     top = int(down * max(0, image.shape[1] - wide))
     left = int(across * max(0, image.shape[2] - wide))
     return View.of(image[:, top : top + wide, left : left + wide], (zoom, zoom)).pixels
+
+
+def best_threshold(ranking: Ranking) -> float:
+    """The log ratio with the best F1, once each score is blurred as another image would blur it.
+
+    Where the things and the false alarms lie apart, that is near the middle of the gap.
+    """
+    # A log ratio grows with the square of a correlation, and the blur is even in the correlation.
+    levels, hits, weights = (
+        (ranking.scores - LOWEST).clamp(min=0).sqrt(),
+        ranking.hits,
+        ranking.weights,
+    )
+    if not hits.any():
+        return float(ranking.scores.max()) if len(levels) else 0.0
+    typical = levels[hits].median()
+    rival = levels[~hits][:3].mean() if not hits.all() else typical / 2
+    blur = (GAP_BLUR * (typical - rival)).clamp(min=LEAST_BLUR * typical + 1e-6)
+    candidates = torch.linspace(0, float(levels.max()), 400, dtype=torch.float64)
+    passed = ((levels - candidates[:, None]) / blur).sigmoid() * weights
+    f1 = 2 * passed[:, hits].sum(1) / (passed.sum(1) + ranking.n_true)
+    return float(candidates[f1.argmax()] ** 2 + LOWEST)
+
+
+def just_above(alarms: Tensor) -> float:
+    """Crops that were made alike agree far better with each other than with things elsewhere."""
+    if not len(alarms):
+        return math.inf
+    return float((HEADROOM * (alarms[:3] - LOWEST).clamp(min=0).sqrt().mean()) ** 2 + LOWEST)
+
+
+def with_unboxed(ranking: Ranking) -> Ranking:
+    """False alarms that mingle with the things, above a wide gap, are things that nobody boxed."""
+    levels, hits = (ranking.scores - LOWEST).clamp(min=0).sqrt(), ranking.hits
+    if not hits.any() or len(levels) < 2:
+        return ranking
+    low = levels[hits].quantile(0.25)
+    gap, last = (-levels.diff() * (levels[1:] < low)).max(0)
+    unboxed = ~hits & (levels >= levels[last])
+    mingle = unboxed.sum() >= 3 and (levels[unboxed] > low).double().mean() >= 0.25
+    if not mingle or gap < WIDE_GAP * levels[hits].median():
+        return ranking
+    count = ranking.n_true + float(ranking.weights[unboxed].sum())
+    return Ranking(ranking.scores, hits | unboxed, count, ranking.weights)
+
+
+def against_false_alarms(held_out: Tensor, alarms: Tensor, weight: float = 1.0) -> Ranking:
+    """For things that were not found in the images which the false alarms come from."""
+    hits = torch.arange(len(held_out) + len(alarms)) < len(held_out)
+    weights = torch.where(hits, THINGS / max(1, len(held_out)), weight)
+    return Ranking(torch.cat([held_out.double(), alarms.double()]), hits, THINGS, weights)

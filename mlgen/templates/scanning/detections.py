@@ -1,18 +1,21 @@
 """What a scan finds."""
 
 import io
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
 
+from mlgen.core.boxes import DEFAULT_LABEL
 from mlgen.core.errors import InputError
 from mlgen.core.images.pictures import as_picture, encoded
 from mlgen.core.images.resizing import resize
 
-MAX_DRAWN = 500
+MAX_DRAWN = 5000
+COLOURS = ("lime", "cyan", "yellow", "magenta", "deepskyblue", "white")
 
 
 class Preview(NamedTuple):
@@ -49,13 +52,18 @@ class Detections:
     height: Tensor
     correlation: Tensor
     mirrored: Tensor
+    label: Tensor  # an index into ``labels``
+    upright: Tensor  # (n, 4) left, top, right and bottom as an annotator would draw them
+    labels: Sequence[str] = (DEFAULT_LABEL,)
+    nearest: "Detections | None" = None  # if there is no box, the one that came nearest
     preview: Preview | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.log_ratio)
 
     def __getitem__(self, rows: Tensor | slice) -> "Detections":
-        return replace(self, **{k: v[rows] for k, v in vars(self).items() if k != "preview"})
+        own: Any = {k: v[rows] for k, v in vars(self).items() if isinstance(v, Tensor)}
+        return replace(self, **own)
 
     @property
     def boxes(self) -> Tensor:
@@ -75,14 +83,19 @@ class Detections:
         return torch.stack([x, y], 2)
 
     def picture(self) -> Image.Image:
-        """The boxes over their image, each labelled with its log ratio."""
+        """The boxes over their image, with their log ratios. A near miss is drawn in red."""
         if self.preview is None:
             raise InputError("these detections have no image; take them from a model's detect")
-        picture, shown = Image.open(io.BytesIO(self.preview.jpeg)).convert("RGB"), self[:MAX_DRAWN]
-        draw, corners = ImageDraw.Draw(picture), self.preview.zoom * (shown.corners + 0.5) - 0.5
-        for box, score in zip(corners.flatten(1).tolist(), shown.log_ratio.tolist(), strict=True):
-            draw.line(box + box[:2], "lime", 1 + max(picture.size) // 600)
-            draw.text((box[0] + 3, box[1] + 1), f"{score:.0f}", "lime")
+        picture = Image.open(io.BytesIO(self.preview.jpeg)).convert("RGB")
+        shown, draw = (self.nearest or self)[:MAX_DRAWN], ImageDraw.Draw(picture)
+        corners = (self.preview.zoom * (shown.corners + 0.5) - 0.5).flatten(1).tolist()
+        for box, score, kind in zip(
+            corners, shown.log_ratio.tolist(), shown.label.tolist(), strict=True
+        ):
+            colour = "red" if self.nearest else COLOURS[kind % len(COLOURS)]
+            name = "nearest " if self.nearest else f"{self.labels[kind]} " * (len(self.labels) > 1)
+            draw.line(box + box[:2], colour, 1 + max(picture.size) // 600)
+            draw.text((min(box[::2]) + 3, min(box[1::2]) + 1), f"{name}{score:.0f}", colour)
         return picture
 
     def _repr_png_(self) -> bytes | None:

@@ -19,13 +19,14 @@ DOUBT = 0.1  # the share of a learned prior that is spread evenly, so that no po
 
 @dataclass(frozen=True)
 class Scan:
-    """The poses to search, at every position.
+    """The poses to search, at every position. A detector has chosen its own for what is left out.
 
     Args:
         min_scale, max_scale: relative to the training crops, in steps of about a fifth. Left out,
             they are 0.5 and 2, or the training's scales where those go further.
         rotations: degrees, counter-clockwise as displayed. Left out, -15, 0, 15 and the training's.
         overlap: of two boxes whose intersection is above this share of their union, one is kept.
+            Left out, 0.3 for a detector and otherwise 0.2.
         tile: the most positions along a side that are worked on at once; it changes no result.
         mirror: whether to look for mirror images too. Left out, as in training.
     """
@@ -33,7 +34,7 @@ class Scan:
     min_scale: float | None = None
     max_scale: float | None = None
     rotations: Sequence[float] | None = None
-    overlap: float = 0.2
+    overlap: float | None = None
     tile: int | None = None
     mirror: bool | None = None
 
@@ -53,10 +54,11 @@ class Scan:
 
         Each prior is relative to an even one. So a score is that of one pose, whatever the others.
         """
+        if trained.is_chosen:
+            return self._of_chosen(trained)
         least, most = self._span(trained.axes[0])
-        steps = math.ceil(SCALES_PER_OCTAVE * math.log2(most / least) - 1e-9)
         axes = (
-            [least * (most / least) ** (step / max(1, steps)) for step in range(steps + 1)],
+            _scales(least, most),
             self.rotations or distinct_turns([*ROTATIONS, *trained.axes[1]]),
             trained.axes[2] if self.mirror is None else (False, True)[: 1 + self.mirror],
         )
@@ -67,6 +69,20 @@ class Scan:
             factors.append(learned if given[axis] is None else torch.ones_like(learned))
         return PoseTable(axes, factors)
 
+    def _of_chosen(self, trained: PoseTable) -> PoseTable:
+        scales, ones = trained.axes[0], torch.ones_like(trained.factors[0][:, :1])
+        if is_given := self.min_scale or self.max_scale:
+            least = self.min_scale or min(scales[0], self.max_scale or math.inf)
+            scales = _scales(least, self.max_scale or max(scales[-1], least))
+        axes = scales, self.rotations or (0.0,), (False, True)[: 1 + bool(self.mirror)]
+        factors = [ones.expand(-1, len(axis)) for axis in axes]
+        return PoseTable(axes, factors if is_given else [trained.factors[0], *factors[1:]])
+
     def _span(self, trained: Sequence[float]) -> tuple[float, float]:
         least = min([MIN_SCALE, *trained]) if self.min_scale is None else self.min_scale
         return least, max([MAX_SCALE, *trained]) if self.max_scale is None else self.max_scale
+
+
+def _scales(least: float, most: float) -> list[float]:
+    steps = math.ceil(SCALES_PER_OCTAVE * math.log2(most / least) - 1e-9)
+    return [least * (most / least) ** (step / max(1, steps)) for step in range(steps + 1)]

@@ -1,32 +1,49 @@
-"""Scoring every window of an image, tile by tile, and keeping the peaks."""
+"""Scoring every window of an image, and keeping the peaks."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from itertools import product
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from mlgen.core.boxes import DEFAULT_LABEL, areas
 from mlgen.core.devices import upload
 from mlgen.core.errors import InputError
 from mlgen.core.guest import as_guest
 from mlgen.templates.front_ends.extractor import Extractor
 from mlgen.templates.poses.table import PoseTable
+from mlgen.templates.scanning.copies import CHECKED, LEAST, gain_of, matched
 from mlgen.templates.scanning.detections import Detections
-from mlgen.templates.scanning.layers import Layer, layers_of
+from mlgen.templates.scanning.head import BoxHead, turned
+from mlgen.templates.scanning.layers import layers_of
 from mlgen.templates.scanning.scan import Scan
+from mlgen.templates.scanning.suppression import least_voter, suppress
+from mlgen.templates.scanning.tiles import Tile, tiles_of
 from mlgen.templates.scanning.views import View
 from mlgen.templates.scoring.correlator import Correlator, group_size
 from mlgen.templates.scoring.parameters import Parameters
 from mlgen.templates.scoring.score import Score, lowest_correlation, window_log_priors
 
-CPU_TILE_PIXELS, GPU_TILE_PIXELS = 256, 1024
-MAX_PEAKS = 20_000  # in an image; suppression takes the square of their number
-MAX_VIEW_PIXELS = 2**31
+MAX_VIEW_PIXELS = 2**33
 NOISE_DEVIATION = 0.1  # maps that vary less than this on noise have a smaller range than pixels
+OVERLAP, DETECTOR_OVERLAP = 0.2, 0.3
+OVERHANG = 0.3  # of a detector's window, so that it finds things that an edge cuts
+LEAST_SHOWN = 0.35  # of a box's area, for it to count as in the image
+PEAKS_PER_BOX = 40  # that are kept when only the best boxes are wanted
+
+
+class Peaks(NamedTuple):
+    """Local maxima of one class's score in a tile."""
+
+    kind: int
+    y: Tensor
+    x: Tensor
+    log_ratio: Tensor
+    correlations: Tensor  # (the class's templates, n)
+    template: Tensor
 
 
 @dataclass
@@ -37,14 +54,18 @@ class Scanner:
     trained: PoseTable  # the poses that it was trained with
     extractor: Extractor
     box: tuple[float, float]  # the (height, width) that a template covers in an image, at scale 1
+    head: BoxHead | None = None
+    least_correlation: float = 0.0  # of a box
 
     def __post_init__(self) -> None:
         templates, extractor = self.parameters.templates, self.extractor
-        reach = 1 if extractor.is_linear else float(extractor.probe().std())
+        reach = 1 if extractor.is_linear or self.head else float(extractor.probe().std())
         self.correlator = Correlator(templates, reach=min(1, reach / NOISE_DEVIATION))
         self.window, self.device = extractor.pixels(self.correlator.size), templates.device
         self.count = templates.new_tensor(templates[0].numel())
         self.log_prior = window_log_priors(self.count, torch.ones_like(self.count))
+        self.members = self.head.members() if self.head else [slice(0, len(templates))]
+        self.labels = tuple(self.head.labels) if self.head else (DEFAULT_LABEL,)
 
     def zoom(self, scale: float = 1.0) -> tuple[float, float]:
         return self.window[0] / self.box[0] / scale, self.window[1] / self.box[1] / scale
@@ -53,102 +74,183 @@ class Scanner:
         areas = (math.prod(self.zoom(pose[0])) for pose in scan.table(self.trained).rows)
         return sum(areas) / self.extractor.stride**2
 
+    def score(self, scan: Scan) -> Score:
+        # Under the paper's score, a photographic negative would be as good as the thing itself.
+        return Score.of(self.parameters, scan.table(self.trained), lowest_correlation(True))
+
     @as_guest
     @torch.no_grad()
-    def detect(self, image: Tensor, scan: Scan, threshold: float) -> tuple[Detections, int]:
-        """The boxes above ``threshold`` in an image from ``as_image``, and the windows tried."""
-        from torchvision.ops import nms  # torchvision takes seconds to import
-
-        table = scan.table(self.trained)
+    def tiles(self, image: Tensor, scan: Scan) -> Iterator[Tile]:
+        """Of an image from ``as_image``."""
+        table, overhang = scan.table(self.trained), OVERHANG if self.head else 0
         if image[0].numel() * math.prod(self.zoom(table.axes[0][0])) > MAX_VIEW_PIXELS:
             raise InputError("the image is too large for such small boxes; raise `min_scale`")
-        # Under the paper's score, a photographic negative would be as good as the thing itself.
-        score = Score.of(self.parameters, table, lowest_correlation(one_sided=True))
-        peaks, tried = torch.zeros(0, 6, dtype=torch.float64), 0
-        for layer, view, pose in self._views(image, table):
-            for correlations, usable, centres, count in self._tiles(layer, view, scan.tile):
-                y, x, *facts = self._peaks(score, pose, correlations, usable, threshold)
-                at = [along - 0.5 for along in view.to_image(centres[1][x], centres[0][y])]
-                found = torch.stack([*facts, torch.full_like(at[0], pose), *at], 1)
-                peaks, tried = torch.cat([peaks, found]), tried + count
-                if len(peaks) > 2 * MAX_PEAKS:
-                    peaks = peaks[peaks[:, 0].topk(MAX_PEAKS).indices]
-        peaks = peaks[peaks[:, 0].argsort(descending=True, stable=True)[:MAX_PEAKS]]
-        ratio, template, correlation, row, x, y = peaks.T
-        scale, rotation, mirrored = peaks.new_tensor(table.rows)[row.long()].T
-        box = x, y, self.box[1] * scale, self.box[0] * scale
-        what = template.long(), scale, rotation
-        every = Detections(ratio, *what, *box, correlation, mirrored.bool())
-        return every[nms(every.boxes, ratio, scan.overlap)], tried
-
-    def _views(self, image: Tensor, table: PoseTable) -> Iterator[tuple[Layer, View, int]]:
         for layer in layers_of(image):
             at_zoom = lru_cache(1)(partial(View.of, upload(layer.pixels, self.device)))
             for row, (scale, angle, flip) in enumerate(table.rows):
-                upright = at_zoom(self.zoom(scale))
-                yield layer, replace(upright, rotation=angle, mirrored=bool(flip)), row
+                if table.priors[row].any():
+                    view = replace(at_zoom(self.zoom(scale)), rotation=angle, mirrored=bool(flip))
+                    yield from tiles_of(
+                        layer, view, row, self.extractor, self.correlator.size, scan.tile, overhang
+                    )
 
-    def _tiles(
-        self, layer: Layer, view: View, tile: int | None
-    ) -> Iterator[tuple[Tensor, Tensor, tuple[Tensor, Tensor], int]]:
-        """Each tile's correlations, its usable windows, their centres, and how many it tried."""
-        stride, size = self.extractor.stride, self.correlator.size
-        # A peak is compared with its neighbours, which need the front end's context too.
-        margin = self.extractor.margin
-        pixels = CPU_TILE_PIXELS if self.device.type == "cpu" else GPU_TILE_PIXELS
-        tile = tile or max(round(pixels / stride**0.5), 2 * max(size))
-        spans = [
-            _spans(math.floor(low / stride) - 1, math.ceil(high / stride) - side + 2, tile)
-            for (low, high), side in zip(view.bounds(), size, strict=True)
-        ]
-        for rows, columns in product(*spans):
-            v, u = (
-                (torch.arange(span.start - 1, span.stop + 1).double() + side / 2) * stride
-                for span, side in zip((rows, columns), size, strict=True)
-            )
-            # Windows on a coarse grid may stick out by less than its step.
-            across, down = (upload(along.float(), self.device) for along in (u, v[:, None]))
-            inside = view.holds(across, down, self.window, stride - 1)
-            first = [(span.start - 1) * stride for span in (rows, columns)]
-            for mask, is_wanted in ((layer.needed, True), (layer.spoiled, False)):
-                if mask is not None:
-                    holding = view.windows_holding(mask, first, inside.shape, size, stride)
-                    inside &= upload(holding == is_wanted, self.device)
-            if not (count := int(inside[1:-1, 1:-1].sum())):
+    @as_guest
+    @torch.no_grad()
+    def detect(
+        self,
+        image: Tensor,
+        scan: Scan,
+        threshold: Any,
+        top_k: int | None = None,
+        tiles: Iterable[Tile] | None = None,
+    ) -> tuple[Detections, int]:
+        """The boxes above ``threshold`` in an image from ``as_image``, and the windows tried.
+
+        Args:
+            threshold: a log ratio, or one for each class.
+            top_k: the most boxes. Without it, every box above the threshold is given.
+            tiles: the image's, if they were kept.
+        """
+        thresholds = torch.as_tensor(threshold, dtype=torch.float64).expand(len(self.members))
+        least = (least_voter(thresholds) if self.head else thresholds).tolist()
+        score, rows, tried = self.score(scan), scan.table(self.trained).rows, 0
+        most = top_k and PEAKS_PER_BOX * max(top_k, 10)
+        parts = [torch.zeros(0, 13, dtype=torch.float64)]
+        for tile in self.tiles(image, scan) if tiles is None else tiles:
+            parts += [
+                self._boxes(tile, peaks, rows[tile.pose][0])
+                for peaks in self.peaks(tile, score, least, most)
+            ]
+            tried += tile.count
+            if most and sum(map(len, parts)) > 2 * most:
+                parts = [(joined := torch.cat(parts))[joined[:, 0].topk(most).indices]]
+        every = self._detections(torch.cat(parts), image.shape[1:])[:most]
+        overlap = (
+            (DETECTOR_OVERLAP if self.head else OVERLAP) if scan.overlap is None else scan.overlap
+        )
+        wanted = every.log_ratio > thresholds[every.label]
+        wanted &= every.correlation > self.least_correlation
+        found = suppress(every, wanted, overlap, top_k or math.inf, votes=self.head is not None)
+        return replace(found, nearest=None if len(found) else every[:1]), tried
+
+    def peaks(
+        self, tile: Tile, score: Score, least: Sequence[float], most: int | None
+    ) -> Iterator[Peaks]:
+        """For each class, up to ``most`` that may be above its ``least``, and always the best."""
+        correlations, textured = self.correlator(tile.maps)
+        for kind, members in enumerate(self.members):
+            if not score.priors[tile.pose, members].any():
                 continue
-            extent = self.extractor.pixels((np.add(inside.shape, size) - 1 + 2 * margin).tolist())
-            corner = [(span.start - 1 - margin) * stride for span in (rows, columns)]
-            maps = self.extractor.dense(view.tile(corner, extent))[0].float()
-            core = slice(margin, -margin or None)
-            correlations, textured = self.correlator(maps[:, core, core])
-            yield correlations, inside & textured, (v, u), count
+            step, best = group_size(correlations[0]), torch.full_like(correlations[0], -torch.inf)
+            for start in range(members.start, members.stop, step):
+                some = slice(start, min(start + step, members.stop))
+                best = torch.maximum(best, self._terms(score, tile, correlations, some).amax(0))
+            best.masked_fill_(~(tile.usable & textured), -torch.inf)
+            around = best.unfold(0, 3, 1).amax(2)
+            around = torch.maximum(torch.maximum(around[:, :-2], around[:, 1:-1]), around[:, 2:])
+            core = best[1:-1, 1:-1].where(best[1:-1, 1:-1] == around, -torch.inf)
+            floor = least[kind] - math.log(members.stop - members.start)
+            y, x = ((core >= core.max().clamp(max=floor)) & core.isfinite()).nonzero().T + 1
+            if most and len(y) > most:
+                y, x = (along[best[y, x].topk(most).indices] for along in (y, x))
+            terms = self._terms(score, tile, correlations[:, y, x, None], members)[..., 0].double()
+            yield Peaks(
+                kind, y, x, terms.logsumexp(0), correlations[members, y, x], terms.argmax(0)
+            )
 
-    def _peaks(
-        self, score: Score, pose: int, correlations: Tensor, usable: Tensor, threshold: float
-    ) -> list[Tensor]:
-        """Each local maximum's row, column, log ratio, template and correlation, on the CPU."""
+    @as_guest
+    @torch.no_grad()
+    def score_map(self, image: Tensor, scan: Scan) -> Tensor:
+        """(H, W) the best log ratio of the windows that are centred nearest to each pixel."""
+        result, score = torch.full(image.shape[1:], -torch.inf), self.score(scan)
+        for tile in self.tiles(image, scan):
+            correlations, textured = self.correlator(tile.maps)
+            terms = (self._terms(score, tile, correlations, members) for members in self.members)
+            best = torch.stack([each.logsumexp(0) for each in terms]).amax(0)
+            best = best.masked_fill(~(tile.usable & textured), -torch.inf).cpu()
+            xs, ys = tile.view.to_image(tile.u[[0, -1]], tile.v[[0, -1], None])
+            region = [slice(max(0, int(a.min())), max(0, int(a.max()) + 1)) for a in (ys, xs)]
+            y, x = (torch.arange(n)[own] + 0.5 for n, own in zip(result.shape, region, strict=True))
+            u, v = tile.view.from_image(x, y[:, None])
+            row, column = (
+                ((at - grid[0]) / self.extractor.stride).round().long()
+                for at, grid in ((v, tile.v), (u, tile.u))
+            )
+            within = (row > 0) & (row < len(tile.v) - 1) & (column > 0) & (column < len(tile.u) - 1)
+            values = best[row * within, column * within].masked_fill(~within, -torch.inf)
+            result[*region] = result[*region].maximum(values)
+        return result
 
-        def terms(values: Tensor, some: slice) -> Tensor:
-            return score.part(pose, some)(values[some, None], self.count, self.log_prior)[0][:, 0]
+    def log_ratios(self, kind: int, correlations: Tensor) -> Tensor:
+        """Of windows that have these (n,) correlations with one of a class's templates."""
+        first, score = self.members[kind].start, self.score(Scan())
+        own = score.part(int(score.priors[:, first].argmax()), slice(first, first + 1))
+        return (
+            own(correlations.to(self.device).view(1, 1, 1, -1), self.count, self.log_prior)[0]
+            .flatten()
+            .cpu()
+        )
 
-        step, best = group_size(correlations[0]), torch.full_like(correlations[0], -torch.inf)
-        for start in range(0, len(correlations), step):
-            best = torch.maximum(best, terms(correlations, slice(start, start + step)).amax(0))
-        best.masked_fill_(~usable, -torch.inf)
-        around = best.unfold(0, 3, 1).amax(2)
-        around = torch.maximum(torch.maximum(around[:, :-2], around[:, 1:-1]), around[:, 2:])
-        core, least = best[1:-1, 1:-1], threshold - math.log(len(correlations))
-        y, x = ((core == around) & (core > least)).nonzero().T + 1
-        at_peaks = terms(correlations[:, y, x, None], slice(None))[..., 0].double()
-        ratio, template = at_peaks.logsumexp(0), at_peaks.argmax(0)
-        facts = (y, x, ratio, template, correlations[template, y, x])
-        peaks = torch.stack([value.double() for value in facts]).cpu()
-        peaks = peaks[:, (peaks[2] > threshold) & (peaks[4] > 0)]
-        return [*peaks[:2].long(), *peaks[2:]]
+    def _terms(self, score: Score, tile: Tile, correlations: Tensor, some: slice) -> Tensor:
+        own = score.part(tile.pose, some)
+        return own(correlations[some, None], self.count, self.log_prior)[0][:, 0]
 
+    def _boxes(self, tile: Tile, peaks: Peaks, at_scale: float) -> Tensor:
+        """Rows for ``_detections``."""
+        view, members, ratio = tile.view, self.members[peaks.kind], peaks.log_ratio.cpu()
+        correlation = peaks.correlations.gather(0, peaks.template[None])[0].cpu().double()
+        template, zeros = members.start + peaks.template, torch.zeros_like(ratio)
+        u, v = tile.u[peaks.x.cpu()], tile.v[peaks.y.cpu()]
+        scale, angle, mirrored = zeros + at_scale, zeros, zeros
+        upright = own = ratio.new_tensor(self.window[::-1]).expand(len(ratio), 2)
+        if self.head is not None:
+            refined = self.head.refined(
+                peaks.kind, template, tile.windows(peaks.y, peaks.x), at_scale
+            )
+            turns = self.head.angles(members, peaks.correlations)
+            shift, upright, own, scale, prior, angle, mirrored = (
+                value.cpu().double() for value in (*refined, *turns)
+            )
+            u, v, ratio = u + shift[:, 0], v + shift[:, 1], ratio + prior
+        if self.head is not None and self.head.icons is not None and len(ratio):
+            best = ratio.topk(min(CHECKED, len(ratio))).indices
+            places = torch.stack([u, v, scale / at_scale], 1)[best].to(view.pixels)
+            places, agreement = (
+                each.cpu().double()
+                for each in matched(self.head.icons[peaks.kind].float(), view, places)
+            )
+            rows, places = best[is_copy := agreement > LEAST], places[is_copy]
+            ratio[rows] += gain_of(agreement[is_copy])
+            u[rows], v[rows], correlation[rows] = places[:, 0], places[:, 1], agreement[is_copy]
+            shape = self.head.shapes[members.start, :2].cpu()
+            upright[rows] = own[rows] = shape * places[:, 2:]
+            scale[rows], angle[rows], mirrored[rows] = at_scale * places[:, 2], 0, 0
+        if view.mirrored:
+            angle, mirrored = -angle, 1 - mirrored
+        zoom, (x, y) = ratio.new_tensor(view.zoom[::-1]), view.to_image(u, v)
+        pose = template.cpu(), scale, view.rotation + angle, x - 0.5, y - 0.5, *(own / zoom).T
+        rest = correlation, mirrored, zeros + peaks.kind, *turned(upright / zoom, view.rotation).T
+        return torch.stack([ratio, *pose, *rest], 1)[correlation > 0]
 
-def _spans(start: int, stop: int, most: int) -> list[range]:
-    """Runs of equal length, but for the last."""
-    total = max(1, stop - start)
-    length = math.ceil(total / math.ceil(total / most))
-    return [range(at, min(at + length, stop)) for at in range(start, stop, length)]
+    def _detections(self, rows: Tensor, size: Sequence[int]) -> Detections:
+        """Best first, with the upright boxes cut to the image."""
+        rows = rows[rows[:, 0].argsort(descending=True, stable=True)]
+        centres, halves = rows[:, 4:6] + 0.5, rows[:, 11:] / 2
+        whole = torch.cat([centres - halves, centres + halves], 1)
+        upright = whole.clamp(min=0).minimum(rows.new_tensor([size[1], size[0]] * 2))
+        ratio, template, *pose, mirrored, kind = rows[:, :11].T
+        fields = dict(
+            zip(
+                ("scale", "rotation", "x", "y", "width", "height", "correlation"), pose, strict=True
+            )
+        )
+        found = Detections(
+            ratio,
+            template.long(),
+            **fields,
+            mirrored=mirrored.bool(),
+            label=kind.long(),
+            upright=upright,
+            labels=self.labels,
+        )
+        return found[areas(upright) >= LEAST_SHOWN * areas(whole)]

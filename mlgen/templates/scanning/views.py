@@ -61,7 +61,7 @@ class View:
         us, vs = zip(*(self.from_image(x, y) for x, y in corners), strict=True)
         return (min(vs), max(vs)), (min(us), max(us))
 
-    def holds(self, u: Tensor, v: Tensor, box: Sequence[int], slack: float = 0.0) -> Tensor:
+    def holds(self, u: Tensor, v: Tensor, box: Sequence[float], slack: float = 0.0) -> Tensor:
         """Whether a ``box`` of the view, centred at (u, v), is inside the image."""
         a, b, c, d = map(abs, self.matrix)
         half_u, half_v = box[1] / 2 - slack - 1e-3, box[0] / 2 - slack - 1e-3

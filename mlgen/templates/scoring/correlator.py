@@ -15,6 +15,7 @@ FLAT_NORM = 1e-3
 FFT_MULTIPLE = 32  # transforms of such lengths are fast, and few spectra need to be kept
 # Convolution wins for templates of up to about this many numbers.
 MOST_CONVOLVED = 150
+MANY_CHANNELS, BLOCKS_AT_ONCE = 12, 25
 CPU_GROUP_BYTES = 2**21  # stays in the cache
 
 
@@ -45,7 +46,8 @@ class Correlator:
         if len(self.result) < math.prod(shape):
             self.result = maps.new_empty(math.prod(shape))
         result, start = self.result[: math.prod(shape)].view(shape), 0
-        for products in self._by_fft(maps) if self.fft else conv2d(maps[None], self.templates):
+        by_fft = self._by_blocks if len(maps) >= MANY_CHANNELS else self._by_fft
+        for products in by_fft(maps) if self.fft else conv2d(maps[None], self.templates):
             rows = result[start : (start := start + len(products))]
             torch.mul(products[:, : shape[1], : shape[2]], factors, out=rows)
         return result, textured
@@ -73,6 +75,36 @@ class Correlator:
             for of_templates, of_image in zip(spectra[1:], image[1:], strict=True):
                 product.addcmul_(of_templates, of_image)
             yield torch.fft.irfft2(product, shape)
+
+    def _by_blocks(self, maps: Tensor) -> Iterator[Tensor]:
+        """In small blocks, the sum over channels is a matrix product for each frequency."""
+        block = tuple(16 * math.ceil(max(32, 2 * side) / 16) for side in self.size)
+        if block not in self.spectra:
+            spectra = torch.fft.rfft2(self.templates, block).conj_physical_()
+            self.spectra[block] = spectra.flatten(2).permute(2, 1, 0).contiguous()
+        tall, wide = (n - side + 1 for n, side in zip(block, self.size, strict=True))
+        below, right = (
+            (self.size[0] - 1 - maps.shape[1]) % tall,
+            (self.size[1] - 1 - maps.shape[2]) % wide,
+        )
+        blocks = pad(maps, (0, right, 0, below)).unfold(1, block[0], tall).unfold(2, block[1], wide)
+        parts = []
+        for some in blocks.flatten(1, 2).split(BLOCKS_AT_ONCE, 1):
+            sums = (
+                torch.fft.rfft2(some).flatten(2).permute(2, 1, 0).contiguous() @ self.spectra[block]
+            )
+            parts.append(
+                torch.fft.irfft2(sums.permute(2, 1, 0).unflatten(2, (block[0], -1)), block)[
+                    ..., :tall, :wide
+                ]
+            )
+        yield (
+            torch.cat(parts, 1)
+            .unflatten(1, blocks.shape[1:3])
+            .transpose(2, 3)
+            .flatten(3)
+            .flatten(1, 2)
+        )
 
 
 def group_size(plane: Tensor) -> int:

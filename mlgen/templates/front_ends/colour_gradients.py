@@ -1,0 +1,51 @@
+"""The detector's default front end: oriented gradients, with each cell's brightness and colour."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import avg_pool2d, conv2d
+
+from mlgen.templates.front_ends.gradients import (
+    DIRECTIONS,
+    FAR,
+    direction_table,
+    direction_votes,
+    local_energy,
+    local_mean,
+)
+
+FAINT_GRADIENT = 0.01  # as a share of the image's range; weaker ones are mostly noise
+OPPONENTS = ((0.299, 0.587, 0.114), (1, -1, 0), (0.5, 0.5, -1))
+
+
+class ColourGradients(nn.Module):
+    """Describes each cell of 4x4 pixels. It has 16 features for RGB, and 12 for grey.
+
+    They are 8 directions and the contrast with the surroundings, divided by the local gradient
+    energy; opponent colours; the brightness; and that energy. Signed ones are split in two.
+    """
+
+    name, stride, margin = "colour_gradients", 4, 1 + FAR // 2
+    opponents: Tensor
+    votes: Tensor
+    blur: Tensor
+
+    def __init__(self, channels: int = 1) -> None:
+        super().__init__()
+        mean = torch.full((1, channels), 1 / channels)
+        others = torch.cat([mean, (torch.eye(channels) - mean)[: channels * (channels > 1)]])
+        taps = torch.tensor([1, 3, 5, 7, 7, 5, 3, 1]) / 32
+        self.register_buffer("opponents", torch.tensor(OPPONENTS) if channels == 3 else others)
+        self.register_buffer("votes", direction_table(), persistent=False)
+        self.register_buffer("blur", (taps[:, None] * taps).repeat(DIRECTIONS, 1, 1, 1), False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        luma = torch.einsum("oc,nchw->nohw", self.opponents[:1] / FAINT_GRADIENT, images)
+        cells = conv2d(direction_votes(luma, self.votes), self.blur, None, 4, 2, groups=DIRECTIONS)
+        energy = local_energy(cells) + 1
+        means = conv2d(avg_pool2d(images, 4), self.opponents[..., None, None])
+        bright, gain = means[:, :1], energy.rsqrt()
+        contrast = (bright - local_mean(bright, FAR)) * gain * (0.3 / FAINT_GRADIENT)
+        signed = torch.cat([contrast, means[:, 1:]], 1)
+        # The root evens out strong and weak features. Its slope at zero is kept finite.
+        roots = (torch.cat([cells * gain, signed.relu(), (-signed).relu()], 1) + 0.003).sqrt()
+        return torch.cat([roots, 0.5 * bright, 0.05 * energy.log()], 1)
