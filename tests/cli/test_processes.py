@@ -12,6 +12,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from states import comparable
 
 import mlgen
 from mlgen.core.images.patches import as_patches
@@ -43,7 +44,7 @@ def torchrun(folder, *arguments):
 
 
 def assert_same_model(first, second):
-    states = (mlgen.load(run).state_dict() for run in (first, second))
+    states = (comparable(mlgen.load(run).state_dict()) for run in (first, second))
     torch.testing.assert_close(*states, rtol=1e-3, atol=1e-4)
 
 
@@ -121,7 +122,7 @@ def test_a_library_fit_is_shared_between_processes(tmp_path, faces):
     )
     leader, follower = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     torch.testing.assert_close(leader, follower, rtol=0, atol=0)
-    torch.testing.assert_close(leader, expected, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(comparable(leader), comparable(expected), rtol=1e-3, atol=1e-4)
 
 
 def test_sharing_needs_a_process_group(faces):

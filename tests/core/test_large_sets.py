@@ -9,6 +9,7 @@ import pytest
 import torch
 from PIL import Image
 from planted import pair_up, plant, random_model
+from states import comparable
 
 import mlgen
 from mlgen import Memory, Poses
@@ -66,7 +67,8 @@ def test_every_kind_of_source_streams_to_one_model(faces, tmp_path, little_memor
         lambda: ReadOnce(faces),
     ):
         model = fitted(source(), kernel=kernel, memory=Memory(1, 1), device=device)
-        torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=1e-3, atol=1e-4)
+        states = comparable([model.state_dict(), expected.state_dict()])
+        torch.testing.assert_close(*states, rtol=1e-3, atol=1e-4)
         torch.testing.assert_close(expected.match(source(), memory=Memory(1, 1)).log_ratio, scores)
 
 

@@ -5,6 +5,7 @@ import oracle
 import pytest
 import torch
 from planted import pair_up, plant
+from states import comparable
 
 import mlgen
 from mlgen import Poses
@@ -165,8 +166,7 @@ def test_chunk_size_does_not_change_the_fit(faces, device):
         fitted(small_faces(faces, poses), 3, size, poses, max_iter=4, chunk_size=n, device=device)
         for n in (None, 5)
     )
-    # The extra state is text, and has the held-out scores among its numbers.
-    states = (m.state_dict() | {"_extra_state": m.held_out} for m in (whole[0], chunked[0]))
+    states = comparable([whole[0].state_dict(), chunked[0].state_dict()])
     torch.testing.assert_close(*states, rtol=1e-3, atol=1e-4)
 
 

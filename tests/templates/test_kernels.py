@@ -15,6 +15,7 @@ from conftest import needs_cuda
 from kernel_cases import cases, check, chunks_of, statistics, windows
 from planted import random_model
 from scipy.special import softmax
+from states import comparable
 
 import mlgen
 from mlgen import Memory, Poses
@@ -130,7 +131,7 @@ def test_both_kernels_fit_one_model(faces, schedule, device):
         model = mlgen.TemplateMixture(3, (9, 9), poses)
         options = {"schedule": schedule, "max_iter": 4, "tol": 0, "device": device}
         mlgen.fit(model, faces[:24, ::2, ::2], mlgen.backgrounds.GRF(), kernel=kernel, **options)
-        states.append(model.state_dict())
+        states.append(comparable(model.state_dict()))
     torch.testing.assert_close(*states, rtol=1e-3, atol=1e-4)
 
 
