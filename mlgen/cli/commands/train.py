@@ -24,7 +24,6 @@ from mlgen.core.images.patches import Patches
 from mlgen.core.memory import Memory
 from mlgen.core.ranks import Ranks
 from mlgen.core.seeds import Stream, seeded
-from mlgen.data.folders import ImageFolder
 from mlgen.data.patch_files import fingerprint
 from mlgen.experiments.study import Fitted
 from mlgen.reporting.figures import save_picture
@@ -105,13 +104,13 @@ class _Input:
         self.config = config = to_object(settings, TrainConfig)
         memory, self.ranks = Memory(**vars(config.memory)), ranks
         self.options = build_options(FitOptions, config.fit, config, memory=memory)
-        photographs = (setup := setup_of(config)).photographs
-        self.background, self.backgrounds = build_backgrounds(config.background, photographs)
+        setup = setup_of(config)
+        self.background, self.backgrounds = build_backgrounds(config.background, setup.photographs)
         self.study = setup.study()
         self.patches, self.validation = _split(self.study.patches, config.data)
         self.fingerprints = {
             "data": fingerprint(self.study.patches),
-            "background": photographs.fingerprint() if isinstance(photographs, ImageFolder) else "",
+            "background": setup.background_fingerprint(),
         }
         if not ranks.agree(self.fingerprints):
             raise InputError("the processes read different images; give each the same files")

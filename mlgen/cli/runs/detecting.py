@@ -34,13 +34,12 @@ def train_detector(this: Run) -> dict[str, Any]:
     study = None if config.data.path else setup.study()
     images, boxes = (study.patches, None) if study else _images(config)
     described = boxes and [boxes.names, boxes.labels, boxes.corners.tolist()]
-    photographs = setup.photographs
     state = this.state(
         {
             "data": images.fingerprint()
             if isinstance(images, ImageFolder)
             else fingerprint(images),
-            "background": photographs.fingerprint() if isinstance(photographs, ImageFolder) else "",
+            "background": setup.background_fingerprint(),
             "boxed": hashlib.sha256(ascii(described).encode()).hexdigest(),
         }
     )

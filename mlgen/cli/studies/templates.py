@@ -43,6 +43,10 @@ class Setup:
         """For the background. None stands for all the bundled ones."""
         return None
 
+    def background_fingerprint(self) -> str:
+        """The bundled photographs never change, so they need none."""
+        return self.photographs.fingerprint() if isinstance(self.photographs, ImageFolder) else ""
+
     def study(self) -> Study:
         return Study(self.files()) if self.data.path else HeldOutFaces(self.size)
 

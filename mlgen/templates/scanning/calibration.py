@@ -135,8 +135,8 @@ def with_unboxed(ranking: Ranking) -> Ranking:
     return Ranking(ranking.scores, hits | unboxed, count, ranking.weights)
 
 
-def against_false_alarms(held_out: Tensor, alarms: Tensor, weight: float = 1.0) -> Ranking:
+def against_false_alarms(held_out: Tensor, alarms: Tensor) -> Ranking:
     """For things that were not found in the images which the false alarms come from."""
     hits = torch.arange(len(held_out) + len(alarms)) < len(held_out)
-    weights = torch.where(hits, THINGS / max(1, len(held_out)), weight)
+    weights = torch.where(hits, THINGS / max(1, len(held_out)), 1.0)
     return Ranking(torch.cat([held_out.double(), alarms.double()]), hits, THINGS, weights)

@@ -87,7 +87,7 @@ class ClassFit:
                 + DOUBT[not self.studio.framing.margin] * (index > 0)
             )
         best = int(np.argmax(merits)) if self.is_validated else 0
-        self.name, self.merits = list(self.groups)[best], merits
+        self.name = list(self.groups)[best]
         self._gather(self.groups[self.name], alarms[best])
 
     def learn(self, fold: int | None, more: Sequence[Tensor]) -> Learned:
