@@ -11,5 +11,5 @@ hydra:
         mlgen score checkpoint=RUN_DIR/model.pt data.path=crops
         mlgen score resume=OUT                 continue a run that was stopped
 
-      data.path is a folder of images, or a TIFF, .npy, .npz or .pt stack. Left out, data.size
+      data.path is a folder of images, or a TIFF, MRC, .npy, .npz or .pt stack. Left out, data.size
       is what the model was trained with.

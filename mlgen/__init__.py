@@ -1,60 +1,18 @@
 """Readable generative models of what things look like, from a few images and no labels."""
 
-from mlgen import backgrounds, front_ends
-from mlgen.checkpoints.models import load, save
-from mlgen.compositions.learning.learner import Learner, compose
-from mlgen.compositions.learning.search import LearnOptions
-from mlgen.compositions.library import CompositionLibrary
-from mlgen.compositions.primitives.sources import GaborEdges, GradientEdgels, OwnPoints
-from mlgen.core.boxes import Boxes
-from mlgen.core.errors import InputError
-from mlgen.core.memory import Memory
-from mlgen.data.boxes.reading import read_boxes
-from mlgen.data.folders import ImageFolder
-from mlgen.data.sources import read_patches
-from mlgen.detected import TemplateDetections
-from mlgen.templates.fitting.em import EM
-from mlgen.templates.fitting.fit import fit
-from mlgen.templates.fitting.options import FitOptions
-from mlgen.templates.fitting.selection import choose_n_templates
-from mlgen.templates.front_ends.resizing import Downsample
-from mlgen.templates.models.detector import Detector
-from mlgen.templates.models.mixture import TemplateMixture
-from mlgen.templates.models.principal import PrincipalTemplates
-from mlgen.templates.models.scorer import Scorer
-from mlgen.templates.poses.table import Poses
-from mlgen.templates.scanning.detections import Detections
-from mlgen.templates.scanning.scan import Scan
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "EM",
-    "Boxes",
-    "CompositionLibrary",
-    "Detections",
-    "Detector",
-    "Downsample",
-    "FitOptions",
-    "GaborEdges",
-    "GradientEdgels",
-    "ImageFolder",
-    "InputError",
-    "LearnOptions",
-    "Learner",
-    "Memory",
-    "OwnPoints",
-    "Poses",
-    "PrincipalTemplates",
-    "Scan",
-    "Scorer",
-    "TemplateDetections",
-    "TemplateMixture",
-    "backgrounds",
-    "choose_n_templates",
-    "compose",
-    "fit",
-    "front_ends",
-    "load",
-    "read_boxes",
-    "read_patches",
-    "save",
-]
+if TYPE_CHECKING:
+    from mlgen._public import *  # noqa: F403
+
+
+def __getattr__(name: str) -> Any:
+    """The names are loaded on first use, so that the command line can answer without torch."""
+    if name == "__all__" or (name[0] != "_" and name in __getattr__("__all__")):
+        return getattr(import_module("mlgen._public"), name)
+    raise AttributeError(f"module 'mlgen' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__getattr__("__all__")})

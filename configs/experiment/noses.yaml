@@ -7,6 +7,9 @@ defaults:
 
 study:
   name: noses
+poses:
+  paper_scales: true
+  refine: false
 data:
   count: 499
 model:

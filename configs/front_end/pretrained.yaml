@@ -1,3 +1,3 @@
 # A network's features beside the gradients. backbone is a timm model's name, or a folder.
 name: pretrained
-backbone: resnet18.a1_in1k
+backbone: convnext_atto.d2_in1k

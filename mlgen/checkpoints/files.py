@@ -16,7 +16,7 @@ from mlgen.core.errors import InputError, first_line
 from mlgen.core.files import PathLike, write_atomically
 
 FORMAT = "mlgen"
-VERSION = 3
+VERSION = 4
 
 
 def write(checkpoint: dict[str, Any], path: PathLike) -> None:

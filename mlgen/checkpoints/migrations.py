@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from mlgen.core.errors import InputError
-from mlgen.templates.models.upgrades import upgrade_tensors, upgraded_config
+from mlgen.templates.models.upgrades import OLD_POSES, upgrade_tensors, upgraded_config
 from mlgen.templates.poses.table import distinct_turns
 
 
@@ -49,4 +49,16 @@ def to_version_3(checkpoint: dict[str, Any]) -> None:
     upgrade_tensors(state)
 
 
-MIGRATIONS = {1: to_version_2, 2: to_version_3}  # by the version that each starts from
+def to_version_4(checkpoint: dict[str, Any]) -> None:
+    """Version 3 has the paper's rule for scales, and reports poses on their grid."""
+    checkpoint["version"] = 4
+    if "model" in checkpoint.get("primitives", ()):
+        to_version_4(checkpoint["primitives"]["model"])
+    if "poses" in checkpoint["config"]:
+        checkpoint["config"] = upgraded_config(checkpoint["config"])
+        if checkpoint["kind"] == "template_mixture" and "training" in checkpoint:
+            checkpoint["training"]["settings"] |= {f"poses.{k}": v for k, v in OLD_POSES.items()}
+
+
+# By the version that each starts from.
+MIGRATIONS = {1: to_version_2, 2: to_version_3, 3: to_version_4}

@@ -17,6 +17,7 @@ from mlgen.core.guest import as_guest
 from mlgen.detected import TemplateDetections
 from mlgen.templates.backgrounds.simple import GRF, IID, Recorded
 from mlgen.templates.front_ends.extractor import Extractor
+from mlgen.templates.models.clusters import Clusters
 from mlgen.templates.models.detector import Detector
 from mlgen.templates.models.mixture import TemplateMixture
 from mlgen.templates.models.principal import PrincipalTemplates
@@ -27,6 +28,7 @@ PROBED_CHANNELS = 16
 Model = TemplateModel | CompositionLibrary
 KINDS: dict[str, type[Model]] = {
     "composition_library": CompositionLibrary,
+    "clusters": Clusters,
     "detector": Detector,
     "template_mixture": TemplateMixture,
     "principal_templates": PrincipalTemplates,

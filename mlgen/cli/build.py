@@ -27,6 +27,7 @@ from mlgen.data.point_files import PointSource
 from mlgen.data.sources import ImageSource, Source
 from mlgen.templates.front_ends.extractor import Extractor
 from mlgen.templates.front_ends.resizing import Downsample
+from mlgen.templates.models.clusters import MOST_PIXELS, Clusters
 from mlgen.templates.models.detector import Detector
 from mlgen.templates.models.finding import FALSE_ALARMS
 from mlgen.templates.models.mixture import TemplateMixture
@@ -100,13 +101,15 @@ def load_checkpoint(
         return cast(Kind, model)
     if isinstance(model, CompositionLibrary):
         raise InputError(f"{path} holds a library of compositions; use mlgen parse")
-    held = "templates" if kind is CompositionLibrary else "a PCA model, which cannot scan"
+    held = "templates" if kind is CompositionLibrary else "a PCA model, which has no poses"
     raise InputError(f"{path} holds {held}; use mlgen score")
 
 
 def build_model(config: TrainConfig, patches: Patches, count: int) -> TemplateModel:
     if (build := BUILDERS.get(config.model.name)) is None:
         raise InputError(f"model.name={config.model.name}: choose a model with model=")
+    if config.model.rank not in (1, None) and build not in (_mixture, _clusters):
+        raise InputError("model.rank is for model=correlation and model=clusters; leave it out")
     shared = {"channels": patches.groups[0].channels, "one_sided": config.model.one_sided}
     front_end = build_front_end(config.front_end, shared["channels"], config.seed)
     model = build(config, patches, n_templates=count, front_end=front_end, **shared)
@@ -119,10 +122,27 @@ def build_model(config: TrainConfig, patches: Patches, count: int) -> TemplateMo
 def _mixture(config: TrainConfig, patches: Patches, **shared: Any) -> TemplateModel:
     model, poses = config.model, Poses(**vars(config.poses))
     resize = None if model.resolution is None else Downsample(model.resolution)
+    is_whole = poses.circle and not (model.size or resize) and len(patches.groups) == 1
+    if is_whole and (zoom := MOST_PIXELS / min(patches.smallest)) < 1:
+        resize = Downsample([round(zoom * side) for side in patches.smallest])
     extractor = Extractor.probed(shared["front_end"], resize, shared["channels"])
     cells = extractor.cells(patches.smallest)
     size = default_template_size(cells, poses) if model.size is None else model.size
-    return TemplateMixture(size=size, poses=poses, variance=model.variance, resize=resize, **shared)
+    own = {"variance": model.variance, "rank": 1 if model.rank is None else model.rank}
+    return TemplateMixture(size=size, poses=poses, resize=resize, **own, **shared)
+
+
+def _clusters(config: TrainConfig, patches: Patches, **shared: Any) -> TemplateModel:
+    model, front_end = config.model, config.front_end
+    if model.size or model.resolution or model.variance or not model.one_sided:
+        raise InputError(
+            "model=clusters chooses its own size, and has no model.resolution, model.variance or "
+            "model.one_sided; leave them out"
+        )
+    is_named = front_end["name"] in ("pixels", "gradients") and not front_end[TARGET]
+    own = front_end["name"] if is_named else shared["front_end"]
+    poses = Poses(**vars(config.poses))
+    return Clusters.for_patches(patches, shared["n_templates"], poses, own, model.rank)
 
 
 def build_detector(config: TrainConfig) -> Detector:
@@ -145,9 +165,9 @@ def build_detector(config: TrainConfig) -> Detector:
 def _check_detector(config: TrainConfig, has_none: bool) -> None:
     model, poses = config.model, Poses(**vars(config.poses) | {"shifts": False})
     on_pixels = has_none and config.front_end["name"]
-    if poses != Poses() or model.resolution or model.variance or on_pixels:
+    if poses != Poses() or model.resolution or model.variance or on_pixels or model.rank != 1:
         raise InputError(
-            "model=detector has its own shifts, and no model.resolution, model.variance or "
+            "model=detector has its own shifts, and no model.resolution, model.variance, model.rank or "
             "front_end=pixels; leave them and poses out. mlgen detect searches over poses"
         )
 
@@ -164,7 +184,12 @@ def _principal(config: TrainConfig, patches: Patches, **shared: Any) -> Template
     return PrincipalTemplates(size=model.size or patches.smallest, **shared)
 
 
-BUILDERS = {"correlation": _mixture, "detector": _detector, "pca": _principal}
+BUILDERS = {
+    "correlation": _mixture,
+    "clusters": _clusters,
+    "detector": _detector,
+    "pca": _principal,
+}
 
 
 def build_options(

@@ -4,7 +4,7 @@ import importlib
 import os
 import sys
 import warnings
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -15,17 +15,17 @@ from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
-from torch import OutOfMemoryError
 
 from mlgen.cli.arguments import maximizing, quote_paths
-from mlgen.cli.launch import aside_if_following
-from mlgen.cli.messages import message, translated
+from mlgen.cli.launch import SHARED, aside_if_following, process_group
+from mlgen.cli.messages import message, out_of_memory, translated
 from mlgen.cli.schema import SCHEMAS, owner_of
 from mlgen.core.errors import InputError
 
 COMMANDS = {
-    "train": "learn templates from image patches, or a detector from boxes",
+    "train": "learn templates or clusters from patches, or a detector from boxes",
     "score": "score patches with a checkpoint",
+    "align": "bring patches into register, and average each class",
     "detect": "find a checkpoint's thing in whole images",
     "evaluate": "compare what a checkpoint finds with true boxes",
     "sample": "draw from a checkpoint",
@@ -33,7 +33,7 @@ COMMANDS = {
     "parse": "turn images into parse trees and features",
 }
 FULL_ERROR = "HYDRA_FULL_ERROR"
-EXPECTED = (InputError, OSError, OutOfMemoryError, HydraException, OmegaConfBaseException)
+EXPECTED = (InputError, OSError, HydraException, OmegaConfBaseException)
 
 
 def main() -> None:
@@ -76,8 +76,10 @@ def _run(command: str, arguments: list[str]) -> None:
     def job(config: DictConfig) -> float | None:
         hydra_config = HydraConfig.get()
         try:
-            return importlib.import_module(f"mlgen.cli.commands.{command}").run(config)
-        except EXPECTED as error:
+            run = importlib.import_module(f"mlgen.cli.commands.{command}").run
+            with process_group(config.device) if command in SHARED else nullcontext():
+                return run(config)
+        except (*EXPECTED, *out_of_memory()) as error:
             if traceback_wanted or hydra_config.mode == RunMode.MULTIRUN:
                 raise  # Hydra goes on with the sweep's other jobs
             sys.exit(message(error, command))
@@ -90,7 +92,7 @@ def _run(command: str, arguments: list[str]) -> None:
     os.environ[FULL_ERROR] = "1"
     try:
         job()
-    except EXPECTED as error:
+    except (*EXPECTED, *out_of_memory()) as error:
         if traceback_wanted:
             raise
         sys.exit(message(error, command))

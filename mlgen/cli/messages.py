@@ -1,17 +1,16 @@
 """Errors as one line, in the command line's own terms."""
 
 import re
+import sys
 
 from hydra.errors import HydraException
 from omegaconf.errors import OmegaConfBaseException
-from torch import OutOfMemoryError
 
 from mlgen.cli.schema import PLUG_INS, SCHEMAS, owner_of
 from mlgen.cli.settings import default_settings
-from mlgen.core.errors import InputError, first_line
-from mlgen.core.ranks import PeerLostError
+from mlgen.core.errors import InputError, PeerLostError, first_line
 
-LESS_MEMORY = dict.fromkeys(("train", "score"), "lower memory.cuda")
+LESS_MEMORY = dict.fromkeys(("train", "score", "align"), "lower memory.cuda")
 LESS_MEMORY |= dict.fromkeys(("detect", "evaluate"), "lower scan.tile")
 # How the library writes `name`, `name=value` and `function(name=value)`.
 ARGUMENT = re.compile(r"`(?:(\w+)\()?(\w+)(=[^`]*?)?(?(1)\))`")
@@ -20,6 +19,11 @@ RENAMED |= {"validation": "data.validation", "model": "primitives.checkpoint"}
 RENAMED |= {name: f"data.{name}" for name in ("boxes", "labels")}
 RENAMED |= {"backbone": "front_end.backbone"}
 RENAMED |= {group: group for group in PLUG_INS}
+
+
+def out_of_memory() -> tuple[type[Exception], ...]:
+    """torch's error, if torch has been loaded."""
+    return (sys.modules["torch"].OutOfMemoryError,) if "torch" in sys.modules else ()
 
 
 def translated(text: str, command: str) -> str:
@@ -43,7 +47,7 @@ def message(error: BaseException, command: str) -> str:
         text = translated(str(error), command)
     elif isinstance(error, OSError) and not isinstance(error, HydraException):
         text = f"{error}; check the path, its permissions and the free space"
-    elif isinstance(error, OutOfMemoryError):
+    elif isinstance(error, out_of_memory()):
         remedy = LESS_MEMORY.get(command, "use fewer or smaller images")
         text = f"the GPU ran out of memory; {remedy}, or use device=cpu"
     else:

@@ -1,22 +1,14 @@
-"""Every setting, with its type and default. docs/commands.md explains them."""
+"""Every setting, with its type and default. docs/commands.md explains them.
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, make_dataclass
+Nothing here imports torch, so that help and a mistyped setting are answered at once. A test keeps
+the sections that mirror the library's own classes equal to them.
+"""
+
+from dataclasses import dataclass, field
 from typing import Any
-
-from mlgen.compositions.learning.search import LearnOptions
-from mlgen.compositions.library import GROUPINGS
-from mlgen.core.memory import Memory
-from mlgen.templates.backgrounds.photographic import Natural
-from mlgen.templates.backgrounds.simple import GRF
-from mlgen.templates.fitting.options import FitOptions
-from mlgen.templates.poses.table import Poses
-from mlgen.templates.scanning.scan import Scan
 
 TARGET = "_target_"
 PLUG_INS = ("front_end", "background")
-SAVE_SECONDS = ("save_seconds", float, 10.0)
-NOT_IN_FIT = ("seed", "device", "start", "memory", "distributed", "validation")
 # The settings that name files. They are taken as typed, and saved as absolute paths.
 PATH_KEYS = {"checkpoint", "resume", "background.path", "primitives.checkpoint"}
 PATH_KEYS |= {"data.path", "data.root", "data.validation", "data.boxes"}
@@ -27,18 +19,84 @@ def section(kind: Any) -> Any:
     return field(default_factory=kind)
 
 
-def settings_of(kind: Any, *left_out: str, extra: Sequence[Any] = ()) -> Any:
-    """A section with the fields and defaults of one of the library's own dataclasses."""
-    lists: Any = {Sequence[float]: list[float], Sequence[float] | None: list[float] | None}
-    kept = (f for f in fields(kind) if f.name not in left_out)
-    own = [(f.name, lists.get(f.type, f.type), f.default) for f in kept]
-    return section(make_dataclass(kind.__name__, [*own, *extra]))
+@dataclass
+class PosesConfig:
+    scales: list[float] = section(lambda: [1.0])
+    rotations: list[float] = section(lambda: [0.0])
+    shifts: bool = False
+    overhang: int = 0
+    tidy: bool = True
+    mirror: bool = False
+    circle: bool = False
+    max_shift: float = 0.09
+    refine: bool = True
+    paper_scales: bool = False
 
 
 @dataclass
-class DataConfig:
+class FitConfig:
+    max_iter: int = 100
+    tol: float | None = None
+    n_init: int = 1
+    schedule: str | None = None
+    chunk_size: int | None = None
+    shrinkage: float | None = None
+    kernel: str = "auto"
+    batch_size: int | None = None
+    save_seconds: float = 10.0
+
+
+@dataclass
+class MemoryConfig:
+    cpu: float = 256
+    cuda: float | None = None
+
+
+@dataclass
+class SearchConfig:
+    min_scale: float | None = None
+    max_scale: float | None = None
+    rotations: list[float] | None = None
+    mirror: bool | None = None
+
+
+@dataclass
+class ScanConfig(SearchConfig):
+    overlap: float | None = None
+    tile: int | None = None
+
+
+@dataclass
+class LearnConfig:
+    unmodelled: float = 0.1
+    max_compositions: int = 48
+    spare_iterations: int = 30
+    charge: float = 0.3
+    coverage: float = 0.98
+    branches: int = 2
+    areas: int = 500
+    repair_iterations: int = 20
+    save_seconds: float = 10.0
+
+
+@dataclass
+class PathConfig:
     path: str | None = None
+
+
+@dataclass
+class WholeDataConfig(PathConfig):
     key: str | None = None
+
+
+@dataclass
+class EvaluatedDataConfig(WholeDataConfig):
+    boxes: str | None = None
+    labels: list[str] | None = None
+
+
+@dataclass
+class DataConfig(WholeDataConfig):
     size: list[int] | None = None
 
 
@@ -46,6 +104,11 @@ class DataConfig:
 class BoxedDataConfig(DataConfig):
     boxes: str | None = None
     labels: list[str] | None = None
+
+
+@dataclass
+class ComposedDataConfig(DataConfig):
+    root: str | None = None
 
 
 @dataclass
@@ -73,6 +136,8 @@ class StudyConfig:
 class ModelConfig:
     name: str = "correlation"
     n_templates: int | str = 8
+    n_clusters: int | str | None = None
+    rank: int | None = 1
     size: list[int] | None = None
     resolution: list[int] | None = None
     variance: bool = False
@@ -83,11 +148,11 @@ class ModelConfig:
 class BackgroundConfig:
     """One schema for all backgrounds, so that a sweep over them can share ``path``."""
 
-    name: str = Natural.name
+    name: str = "natural"
     path: str | None = None
-    fraction: float = Natural.fraction
-    eta: float | None = Natural.eta
-    bandwidth: float = GRF.bandwidth
+    fraction: float = 0.02
+    eta: float | None = None
+    bandwidth: float = 5.0
 
 
 @dataclass
@@ -102,10 +167,10 @@ class CommandConfig:
 class TrainConfig(CommandConfig):
     data: TrainingDataConfig = section(TrainingDataConfig)
     model: ModelConfig = section(ModelConfig)
-    poses: Any = settings_of(Poses)
+    poses: Any = section(PosesConfig)
     background: dict[str, Any] = section(lambda: vars(BackgroundConfig()) | {TARGET: None})
-    fit: Any = settings_of(FitOptions, *NOT_IN_FIT, extra=[SAVE_SECONDS])
-    memory: Any = settings_of(Memory)
+    fit: Any = section(FitConfig)
+    memory: Any = section(MemoryConfig)
     study: StudyConfig = section(StudyConfig)
     seed: int = 0
     resume: str | None = None
@@ -123,7 +188,12 @@ class ReadingConfig(CommandConfig):
 @dataclass
 class ScoreConfig(ReadingConfig):
     chunk_size: int | None = None
-    memory: Any = settings_of(Memory)
+    memory: Any = section(MemoryConfig)
+
+
+@dataclass
+class AlignConfig(ScoreConfig):
+    pass
 
 
 @dataclass
@@ -131,13 +201,13 @@ class FindingConfig(CommandConfig):
     checkpoint: str | None = None
     threshold: float | None = None
     false_alarms: float | None = None
-    scan: Any = settings_of(Scan)
-    background: Any = settings_of(DataConfig, "key", "size")
+    scan: Any = section(ScanConfig)
+    background: Any = section(PathConfig)
 
 
 @dataclass
 class DetectConfig(FindingConfig):
-    data: Any = settings_of(DataConfig, "size")
+    data: Any = section(WholeDataConfig)
     top_k: int | None = None
     format: str | None = None
     overlays: int = 100
@@ -146,7 +216,7 @@ class DetectConfig(FindingConfig):
 
 @dataclass
 class EvaluateConfig(FindingConfig):
-    data: Any = settings_of(BoxedDataConfig, "size")
+    data: Any = section(EvaluatedDataConfig)
 
 
 @dataclass
@@ -175,9 +245,9 @@ class PrimitivesConfig:
 
 @dataclass
 class ComposeConfig(CommandConfig):
-    data: Any = settings_of(DataConfig, extra=[("root", str | None, None)])
+    data: Any = section(ComposedDataConfig)
     primitives: PrimitivesConfig = section(PrimitivesConfig)
-    learn: Any = settings_of(LearnOptions, "seed", "device", extra=[SAVE_SECONDS])
+    learn: Any = section(LearnConfig)
     study: ComposeStudyConfig = section(ComposeStudyConfig)
     seed: int = 0
     resume: str | None = None
@@ -185,7 +255,7 @@ class ComposeConfig(CommandConfig):
 
 @dataclass
 class ParseConfig(ReadingConfig):
-    groupings: int = GROUPINGS
+    groupings: int = 8
     overlays: int = 32
     seed: int = 0
 
@@ -193,6 +263,7 @@ class ParseConfig(ReadingConfig):
 KINDS = (
     TrainConfig,
     ScoreConfig,
+    AlignConfig,
     DetectConfig,
     EvaluateConfig,
     SampleConfig,

@@ -1,4 +1,4 @@
-"""The one exception that mlgen raises for bad input."""
+"""The exceptions that mlgen raises, and checks of arguments."""
 
 import math
 from collections.abc import Sequence
@@ -9,6 +9,10 @@ class InputError(ValueError):
 
     Python's arguments stand in backticks, where the command line finds and translates them.
     """
+
+
+class PeerLostError(ConnectionError):
+    """Another process of the job has ended, or cannot be reached."""
 
 
 def first_line(error: BaseException) -> str:

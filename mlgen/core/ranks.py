@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, distributed
 
-from mlgen.core.errors import InputError
+from mlgen.core.errors import InputError, PeerLostError
 
 Value = TypeVar("Value")
 # Gloo and NCCL tell a lost process from other failures only in words.
@@ -16,10 +16,6 @@ LOST = re.compile(
     r"connection (closed|reset|refused)|broken pipe|read error|timed out|remote process exited",
     re.IGNORECASE,
 )
-
-
-class PeerLostError(ConnectionError):
-    """Another process of the job has ended, or cannot be reached."""
 
 
 @dataclass(frozen=True)
@@ -64,14 +60,17 @@ class Ranks:
         """A follower's side of ``from_leader``."""
         return self.from_leader(lambda: None)
 
+    def gathered(self, value: Value) -> list[Value]:
+        """Every process's value, by rank."""
+        values = [value] * self.count
+        if self.count > 1:
+            with _talking():
+                distributed.all_gather_object(values, value)
+        return values
+
     def agree(self, value: object) -> bool:
         """Whether all processes have the same plain value."""
-        if self.count == 1:
-            return True
-        values: list[object] = [None] * self.count
-        with _talking():
-            distributed.all_gather_object(values, value)
-        return all(other == value for other in values)
+        return all(other == value for other in self.gathered(value))
 
 
 @contextmanager

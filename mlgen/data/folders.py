@@ -16,7 +16,8 @@ from torch.utils.data import Dataset
 from mlgen.core.errors import InputError
 from mlgen.core.files import PathLike
 from mlgen.core.images.colour import alpha_of
-from mlgen.data.images import MAX_IMAGE_PIXELS, SUFFIXES, TIFF_SUFFIXES, ImageFile
+from mlgen.core.images.storage import LargeImage
+from mlgen.data.images import MAX_IMAGE_PIXELS, STACK_SUFFIXES, SUFFIXES, ImageFile
 from mlgen.data.results import results_in
 
 
@@ -27,6 +28,7 @@ class ImageFolder(Dataset[Tensor]):
 
     Attributes:
         paths: each image's file, sorted by name.
+        frames: each image's number in its file.
         names: their paths relative to the folder. A stack's frames are ``stack.tif#0`` and so on,
             or just numbers if the stack was named alone.
         passed_over: the names of the visible files that are not images.
@@ -45,20 +47,20 @@ class ImageFolder(Dataset[Tensor]):
         if not images:
             others = f" (only files such as {self.passed_over[0]})" if self.passed_over else ""
             raise InputError(
-                f"{root} holds no images{others}; name a folder of PNG, JPEG, PGM, TIFF, BMP or "
+                f"{root} holds no images{others}; name a folder of PNG, JPEG, PGM, TIFF, MRC, BMP or "
                 "WebP files"
             )
         self.names: list[str] = []
         self.paths: list[Path] = []
-        self._frames: list[int] = []
+        self.frames: list[int] = []
         self._latest: ImageFile | None = None
         for name in images:
-            may_be_stack = files[name].suffix.lower() in TIFF_SUFFIXES
+            may_be_stack = files[name].suffix.lower() in STACK_SUFFIXES
             frames = range(len(self._file(files[name])) if may_be_stack else 1)
             prefix = f"{name}#" if is_folder else ""
             self.names += [f"{prefix}{frame}" for frame in frames] if len(frames) > 1 else [name]
             self.paths += [files[name]] * len(frames)
-            self._frames += frames
+            self.frames += frames
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -76,9 +78,13 @@ class ImageFolder(Dataset[Tensor]):
     def read(self, index: int, max_pixels: int = MAX_IMAGE_PIXELS) -> Tensor:
         """(C, H, W)"""
         file = self._file(self.paths[index])
-        if len(file) > 1 and file.path.suffix.lower() not in TIFF_SUFFIXES:
+        if len(file) > 1 and file.path.suffix.lower() not in STACK_SUFFIXES:
             raise InputError(f"{file.path} is a TIFF of {len(file)} images; rename it to .tif")
-        return file.read(self._frames[index], self.colour, max_pixels)
+        return file.read(self.frames[index], self.colour, max_pixels)
+
+    def large(self, index: int) -> LargeImage | None:
+        """The image, if it is a TIFF that is too large to read whole."""
+        return self._file(self.paths[index]).large(self.frames[index], self.colour)
 
     def alpha(self, index: int) -> np.ndarray | None:
         """(1, H, W) the transparency of a PNG, WebP or GIF that has any."""

@@ -2,6 +2,7 @@
 
 import bz2
 import io
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,11 +13,13 @@ from torch import Tensor
 
 from mlgen.core.errors import InputError, first_line
 from mlgen.core.images.colour import pixels_of
-from mlgen.core.images.storage import as_tensor
+from mlgen.core.images.storage import LargeImage, as_tensor
+from mlgen.data import microscopy
 from mlgen.data.tiffs import Tiff
 
 TIFF_SUFFIXES = frozenset({".btf", ".tif", ".tiff"})
-SUFFIXES = TIFF_SUFFIXES | set(
+STACK_SUFFIXES = TIFF_SUFFIXES | microscopy.SUFFIXES
+SUFFIXES = STACK_SUFFIXES | set(
     ".bmp .gif .jfif .jpe .jpeg .jpg .pbm .pgm .png .pnm .ppm .webp".split()  # noqa: SIM905
 )
 FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "WEBP")
@@ -24,11 +27,15 @@ MAX_IMAGE_PIXELS = 2**26
 
 
 class ImageFile:
-    """The frames of one file. Only a TIFF can have several."""
+    """The frames of one file. Only a TIFF or an MRC file can have several."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._sections = path, None
+        self._tiff: Tiff | None = None
         with _named(path):
+            if path.suffix.lower() in microscopy.SUFFIXES:
+                self._sections = microscopy.read_sections(path)
+                return
             # FERET keeps each photograph in a .bz2 file.
             self._unpacked = bz2.decompress(path.read_bytes()) if path.suffix == ".bz2" else None
             with self._open() as file:
@@ -36,11 +43,27 @@ class ImageFile:
             self._tiff = Tiff(self._open() if self._unpacked else path) if is_tiff else None
 
     def __len__(self) -> int:
-        return 1 if self._tiff is None else len(self._tiff)
+        frames = self._tiff if self._sections is None else self._sections
+        return 1 if frames is None else len(frames)
+
+    def large(self, frame: int, colour: bool) -> LargeImage | None:
+        """A TIFF's frame that is too large to hold, to be read a block at a time."""
+        if self._tiff is None or math.prod(size := self._tiff.size(frame)) <= MAX_IMAGE_PIXELS:
+            return None
+        tiff = self._tiff
+
+        def block(rows: range, columns: range) -> Tensor:
+            with _named(self.path):
+                return as_tensor(tiff.read_block(frame, colour, rows, columns))
+
+        return LargeImage(size, block)
 
     def read(self, frame: int, colour: bool = False, max_pixels: int = MAX_IMAGE_PIXELS) -> Tensor:
         """(C, H, W) pixels in the file's own units. A larger frame is refused from its header."""
         with _named(self.path):
+            if self._sections is not None:
+                _check_size(*self._sections.shape[1:], max_pixels)  # type: ignore[call-arg]
+                return as_tensor(self._sections[frame, None])
             if self._tiff is None:
                 with self._open() as file:
                     return as_tensor(_decode(file, colour, max_pixels))
@@ -102,4 +125,6 @@ def _check_size(height: int, width: int, max_pixels: int) -> None:
 
 
 def _too_large(size: str) -> InputError:
-    return InputError(f"has {size} (the limit is {MAX_IMAGE_PIXELS:,}); crop it, or remove it")
+    return InputError(
+        f"has {size} (the limit is {MAX_IMAGE_PIXELS:,}); crop it, or for detect save it as a tiled TIFF"
+    )

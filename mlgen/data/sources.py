@@ -19,7 +19,7 @@ from mlgen.core.images.outliers import mended, mostly_known
 from mlgen.core.images.patches import Patches, Size, as_patches
 from mlgen.core.images.resizing import resize
 from mlgen.core.images.storage import BATCH_PIXELS, Stack, batches, check_room, take_rows
-from mlgen.data import stacks
+from mlgen.data import microscopy, stacks
 from mlgen.data.folders import ImageFolder
 from mlgen.data.images import MAX_IMAGE_PIXELS
 from mlgen.data.patch_files import MAX_PATCH_PIXELS, Numbers, PatchFiles, checked_size
@@ -35,7 +35,7 @@ def read_patches(
     whole: bool = False,
     colour: bool = False,
 ) -> PatchFiles:
-    """Read a folder of images, one image, or a TIFF, .npy, .npz or .pt stack.
+    """Read a folder of images, one image, or a TIFF, MRC, .npy, .npz or .pt stack.
 
     Args:
         size: (height, width) to resize every patch to; left out, they keep their sizes.
@@ -119,6 +119,17 @@ class ImageSource(Source):
         if not self.whole:
             files.check_finite()
         return files
+
+    @property
+    def is_mrc(self) -> bool:
+        paths = set(self.folder.paths) if self.folder else {self.path}
+        return all(path.suffix.lower() in microscopy.SUFFIXES for path in paths)
+
+    def mrc_frames(self) -> list[tuple[Path, int]]:
+        """Each image's file, and its number there."""
+        if self.folder is None:
+            return [(self.path, row) for row in range(len(self))]
+        return list(zip(self.folder.paths, self.folder.frames, strict=True))
 
     def image(self, row: int) -> Tensor:
         """One (C, H, W) image as it was saved."""

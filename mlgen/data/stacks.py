@@ -1,4 +1,4 @@
-"""Patches saved as .npy, .npz or .pt."""
+"""Patches saved as .npy, .npz, .pt or MRC."""
 
 import zipfile
 from collections.abc import Mapping
@@ -14,8 +14,9 @@ from mlgen.core.errors import InputError
 from mlgen.core.images.forms import Reader
 from mlgen.core.images.patches import MAX_WHOLE_PIXELS
 from mlgen.core.images.storage import LazyStack, Rows, Stack
+from mlgen.data import microscopy
 
-SUFFIXES = frozenset({".npy", ".npz", ".pt", ".pth"})
+SUFFIXES = frozenset({".npy", ".npz", ".pt", ".pth"}) | microscopy.SUFFIXES
 
 
 def read_stack(path: Path, key: str | None, reader: Reader) -> list[Stack]:
@@ -51,6 +52,8 @@ def read_labels(path: Path, count: int) -> np.ndarray:
 
 
 def _load(path: Path) -> Any:
+    if path.suffix.lower() in microscopy.SUFFIXES:
+        return microscopy.read_sections(path)[:, None]
     if path.suffix.lower() not in (".npy", ".npz"):
         # Only torch's present format, which is a zip file, can be mapped.
         return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))

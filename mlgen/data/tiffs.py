@@ -5,6 +5,7 @@ import struct
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from mlgen.core.images.storage import HELD_BYTES, check_room
 # What slide scanners call the pictures that they keep beside the specimen's.
 SIDE_PICTURES = ("thumbnail", "label", "macro", "overview")
 MOST_CHANNELS = 4
+MOST_SEGMENT_PIXELS = 2**26
 PIL_MODES: dict[int, str] = {PHOTOMETRIC.YCBCR: "YCbCr", PHOTOMETRIC.CIELAB: "LAB"}
 JPEG = (COMPRESSION.JPEG, COMPRESSION.OJPEG, COMPRESSION.ALT_JPEG, COMPRESSION.JPEG_LOSSY)
 
@@ -86,6 +88,41 @@ class Tiff:
             if self._held is None or self._held[0] is not run:
                 self._held = run, run.read()
             return run.frame(self._held[1], index, colour)
+
+    def read_block(self, frame: int, colour: bool, rows: range, columns: range) -> np.ndarray:
+        """(C, h, w), from only the tiles or strips that hold it."""
+        run = self._locate(frame)[0]
+        page = run.source.keyframe
+        is_plain = len(run) == 1 and run.source.size == page.size and page.imagedepth == 1
+        if not is_plain or page.tags.valueof("Orientation", 1) != 1:
+            raise InputError("is too large to hold, and is not one upright page; save it as one")
+        planes, _, height, width, samples = page.shaped
+        block = np.zeros((planes, len(rows), len(columns), samples), page.dtype)
+        tall, wide = (
+            (page.tilelength, page.tilewidth) if page.is_tiled else (page.rowsperstrip, width)
+        )
+        if tall * wide > MOST_SEGMENT_PIXELS:
+            raise InputError("is too large to hold, and has no small tiles; save it with tiles")
+        counts = planes, math.ceil(height / tall), math.ceil(width / wide)
+        down, across = (
+            range(own[0] // n, own[-1] // n + 1) for own, n in ((rows, tall), (columns, wide))
+        )
+        with self._lock, self._file.filehandle as handle:
+            handle.open()
+            for plane, y, x in product(range(planes), down, across):
+                index = int(np.ravel_multi_index((plane, y, x), counts))
+                handle.seek(page.dataoffsets[index])
+                content = handle.read(page.databytecounts[index]) or None
+                segment = page.decode(content, index, jpegtables=page.jpegtables)[0]
+                if segment is not None:  # a sparse file leaves blank tiles out
+                    top, left = y * tall - rows.start, x * wide - columns.start
+                    part = segment[
+                        0, max(0, -top) : len(rows) - top, max(0, -left) : len(columns) - left
+                    ]
+                    target = block[plane, max(0, top) :, max(0, left) :]
+                    target[: len(part), : part.shape[1]] = part
+        bands = _shown(block.transpose(0, 3, 1, 2).reshape(-1, *block.shape[1:3]), page, colour)
+        return bands if colour else _mean(bands)
 
     def _locate(self, frame: int) -> tuple[Run, int]:
         number = int(np.searchsorted(self._starts, frame, "right")) - 1

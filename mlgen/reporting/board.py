@@ -3,18 +3,22 @@
 import json
 import textwrap
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from matplotlib.figure import Figure
 from PIL import Image
+from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
 from mlgen.reporting.figures import densities_figure, pose_priors_figure
 from mlgen.templates.fitting.em import EM, Iteration
 
 EVENT_FILES = "events.out.tfevents.*"
+PROJECTOR_FILES = ("00000", "projector_config.pbtxt")
 MAX_CURVES = 32  # templates that get curves of their own
 MAX_MATCHES = 20_000  # patches in the histograms of correlations
 
@@ -28,6 +32,7 @@ class Board:
             time.sleep(1.01 - time.time() % 1)
         self.writer = SummaryWriter(str(folder), purge_step=step + 1 if step else None)
         self.step = step
+        self._pictured: Tensor | None = None
 
     def record(self, iteration: Iteration, em: EM) -> None:
         self.step, result = iteration.step, iteration.result
@@ -39,20 +44,26 @@ class Board:
             values = getattr(parameters, name)[:MAX_CURVES].tolist()
             scalars |= {f"{name}/{m:02d}": value for m, value in enumerate(values)}
         for (name, priors), grid in zip(parameters.priors.items(), poses.axes, strict=False):
+            if poses.circle and name == "rotation_priors":
+                continue
             overall = zip(grid[:MAX_CURVES], (parameters.weights @ priors).tolist(), strict=False)
             scalars |= {f"pose_priors/{name.removesuffix('priors')}{v:g}": p for v, p in overall}
         self.scalars(scalars)
 
         count = len(result.log_ratios)
-        if count <= 10 or count % 10 == 0 or iteration.ends_stage:
+        is_new = self._pictured is None or not torch.equal(self._pictured, parameters.templates)
+        if is_new and (count <= 10 or count % 10 == 0 or iteration.ends_stage):
+            self._pictured = parameters.templates
             self.picture("templates", em.snapshot().picture())
 
     def record_fit(self, em: EM) -> None:
         """Draw the finished model."""
         model = em.model
         parameters = model.get_parameters().map(lambda value: value.detach().cpu())
-        figure = densities_figure(parameters, em.matches(MAX_MATCHES), em.data.background_sample)
         self.picture("final/templates", model.picture())
+        if model.embedding is not None:  # clusters have no background patches to compare with
+            return
+        figure = densities_figure(parameters, em.matches(MAX_MATCHES), em.data.background_sample)
         self.picture("final/correlations", figure)
         if len(model.poses.warps) > 1:
             self.picture("final/pose_priors", pose_priors_figure(parameters, model.poses))
@@ -68,6 +79,13 @@ class Board:
             self.writer.add_image(
                 tag, np.array(picture.convert("RGB")).transpose(2, 0, 1), self.step
             )
+
+    def projector(self, rows: Tensor, labels: Sequence[tuple[str, int]], images: Tensor) -> None:
+        """Each row has a name, a cluster, and a (C, h, w) image from 0 to 1."""
+        images = images if images.shape[1] == 3 else images.mean(1, keepdim=True)
+        # The projector's table is split at tabs and line ends.
+        plain = [[_encodable(" ".join(name.split())), str(number)] for name, number in labels]
+        self.writer.add_embedding(rows, plain, images.float(), 0, "clusters", ["name", "cluster"])
 
     def text(self, tag: str, text: str) -> None:
         # TensorBoard renders Markdown; an indented block shows every character as it is.

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from mlgen.core.files import write_atomically
@@ -27,6 +28,14 @@ def header(fields: Sequence[str]) -> bytes:
 def read_log_ratios(path: Path) -> np.ndarray:
     with path.open(encoding="utf-8", newline="") as file:
         return np.fromiter((row[1] for row in itertools.islice(csv.reader(file), 1, None)), float)
+
+
+def read_columns(path: Path) -> dict[str, Tensor]:
+    """The float64 columns of scores.csv, by name."""
+    with path.open(encoding="utf-8", newline="") as file:
+        names = next(rows := csv.reader(file))[1:]
+        table = np.fromiter((row[1:] for row in rows), (float, len(names)))
+    return dict(zip(names, torch.from_numpy(table).T, strict=True))
 
 
 def csv_rows(names: Sequence[str], results: Matches, fields: Sequence[str]) -> bytes:

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize, one_hot
 
 from mlgen.core.images.ranges import IMAGE
 
@@ -21,6 +22,37 @@ def standardize(images: Tensor) -> Tensor:
     return centred * inverse_norm(centred.square().sum(IMAGE, keepdim=True), tiny)
 
 
+def orthonormal(rows: Tensor) -> Tensor:
+    """Gram-Schmidt on (..., R, D) float64 rows. The first keeps its direction."""
+    products = rows @ rows.mT
+    root = torch.linalg.cholesky(products + 1e-12 * torch.eye(rows.shape[-2]).to(rows))
+    return torch.linalg.solve_triangular(root, rows, upper=False)
+
+
 def correlations(first: Tensor, second: Tensor) -> Tensor:
     """(P, Q) correlations between (P, C, H, W) and (Q, C, H, W) images, in float64."""
     return standardize(first.double()).flatten(1) @ standardize(second.double()).flatten(1).T
+
+
+def subspaces(units: Tensor, labels: Tensor, count: int, rank: int) -> Tensor:
+    """(count, rank, ...) each class's mean direction, and the principal ones at right angles."""
+    rows, members = units.flatten(1), one_hot(labels, count).T.to(units)
+    # A class without members takes a patch.
+    means = normalize(members @ rows + 1e-6 * rows[torch.arange(count) % len(rows)])
+    if rank == 1:
+        return means.view(count, 1, *units.shape[1:])
+    bases = []
+    for mean, own in zip(means, members.bool(), strict=True):
+        # The other patches fill in the directions that a small class lacks.
+        some = torch.cat([rows[own], 1e-3 * rows[~own][: 2 * rank]]).double()
+        rest = some - (some @ mean.double())[:, None] * mean
+        bases.append(torch.cat([mean[None], _principal(rest, rank - 1).to(mean)]))
+    return torch.stack(bases).view(count, rank, *units.shape[1:])
+
+
+def _principal(rows: Tensor, count: int) -> Tensor:
+    if len(rows) < count:
+        rows = torch.cat([rows, rows.new_zeros(count - len(rows), rows.shape[1])])
+    if len(rows) > rows.shape[1]:
+        return torch.linalg.eigh(rows.T @ rows)[1][:, -count:].flip(1).T
+    return normalize(torch.linalg.eigh(rows @ rows.T)[1][:, -count:].flip(1).T @ rows)

@@ -13,8 +13,8 @@ from torchvision.transforms import ColorJitter
 from torchvision.transforms.functional import normalize, to_tensor
 
 from comparisons.box_peers import Finder, Split, zoomed
-from mlgen.templates.front_ends.pretrained import BACKBONE
 
+BACKBONE = "resnet18.a1_in1k"
 CROPS, SIDE, STEPS, BATCH, RATE, WIDTH, STRIDE = 512, 192, 600, 8, 0.002, 64, 8
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from omegaconf import DictConfig
 from PIL import Image
-from torch import Tensor
 
 from mlgen.cli.build import build_scanner, build_source, build_thresholds, load_finder
 from mlgen.cli.runs.journal import OVERLAYS, Entry, Journal, Stream
@@ -17,17 +16,19 @@ from mlgen.cli.runs.output import check_folder
 from mlgen.cli.schema import DataConfig, DetectConfig
 from mlgen.core.errors import check_range
 from mlgen.core.images.pictures import encoded
+from mlgen.core.images.storage import LargeImage
 from mlgen.data.boxes.reading import read_table_of_boxes
 from mlgen.data.boxes.writing import FORMATS, check_format, write_boxes
 from mlgen.reporting import tables
 from mlgen.reporting.board import EVENT_FILES, Board
-from mlgen.templates.scanning.detections import Detections, Preview
-from mlgen.templates.scanning.layers import as_image
+from mlgen.templates.scanning.blocks import detect_in
+from mlgen.templates.scanning.detections import Detections
 from mlgen.templates.scanning.scan import Scan
 
 DETECTIONS, COUNTS = "detections.csv", "counts.csv"
 HEADERS = (*tables.DETECTION_FIELDS, *tables.CORNER_FIELDS), ("label", "count")
 OVERLAY_SIDE, BOARD_SIDE, ON_BOARD = 2048, 768, 16
+READ_AHEAD = 64
 
 
 def run(hydra_config: DictConfig) -> None:
@@ -40,14 +41,26 @@ def run(hydra_config: DictConfig) -> None:
     model = load_finder(config)
     source = build_source(DataConfig(**vars(config.data)), model.channels, whole=True)
     journal.check(model, source)
-    journal.results.append(EVENT_FILES)
-    if config.format is not None:
+    if journal.ranks.leads:
+        journal.results.append(EVENT_FILES)
+    if config.format is not None and journal.ranks.leads:
         check_format(config.format, source.names)
         check_folder(journal.folder, [] if journal.in_place else [FORMATS[config.format]])
         journal.results.append(FORMATS[config.format])
-    size_of: Any = cache(lambda index: tuple(source.image(index).shape[1:]))
-    # A folder is read twice: a bad file then stops the command before hours of scanning.
-    for index in range(journal.progress.done, len(source.folder or ())):
+
+    def image_of(index: int) -> Any:
+        return (source.folder and source.folder.large(index)) or source.image(index)
+
+    @cache
+    def size_of(index: int) -> Any:
+        return (
+            image.size
+            if isinstance(image := image_of(index), LargeImage)
+            else tuple(image.shape[1:])
+        )
+
+    # The first images are read ahead, so that a folder of bad files stops the command at once.
+    for index in range(len(source.folder or ()))[journal.progress.done :][:READ_AHEAD]:
         size_of(index)
     chosen = cache(lambda: build_thresholds(model, config, config.top_k))
     thresholds = [
@@ -56,15 +69,17 @@ def run(hydra_config: DictConfig) -> None:
     ]
     scanner, near_misses = build_scanner(model, config, config.top_k), list[tuple[float, str]]()
 
-    def entries() -> Iterator[Entry]:
-        for (index,) in journal.blocks(1):
-            image = as_image(source.image(index), name := source.names[index], model.channels)
-            found = scanner.detect(image, scan, thresholds, config.top_k)[0]
-            if found.nearest:
-                near_misses[:] = [max([*near_misses, _near_miss(name, found.nearest)])]
-            rows = [tables.detection_rows(name, found), tables.count_rows(name, found)]
-            shown = {f"{index:05d}.jpg": _jpeg(image, found)} if index < config.overlays else {}
-            yield Entry(1, rows, {"boxes": len(found), "images": bool(found)}, shown)
+    def entries(rows: range) -> Iterator[Entry]:
+        name, side = source.names[index := rows.start], OVERLAY_SIDE * (index < config.overlays)
+        found = detect_in(scanner, image_of(index), name, scan, thresholds, config.top_k, side)
+        texts = [tables.detection_rows(name, found), tables.count_rows(name, found)]
+        shown = {f"{index:05d}.jpg": encoded(found.picture(), "jpeg", quality=90)} if side else {}
+        miss = _near_miss(name, found.nearest) if found.nearest else None
+        yield Entry(1, texts, {"boxes": len(found), "images": bool(found)}, shown, miss)
+
+    def noted(entry: Entry) -> Entry:
+        near_misses[:] = sorted([*near_misses, *[entry.remark] * bool(entry.remark)])[-1:]
+        return entry
 
     def conclude(table: Path) -> None:
         _show_overlays(journal.folder)
@@ -75,7 +90,9 @@ def run(hydra_config: DictConfig) -> None:
             write_boxes(boxes, ratios, model.labels, config.format, journal.folder)
 
     streams = [Stream(lambda _, own=own: tables.header(own)) for own in HEADERS]  # type: ignore[misc]
-    journal.write(streams, entries(), conclude)
+    journal.write(streams, map(noted, journal.entries(1, entries)), conclude)
+    if not journal.ranks.leads:
+        return
     totals, levels = journal.progress.totals, ", ".join(f"{t:.1f}" for t in thresholds)
     print(
         f"Boxes above a log ratio of {levels}: {totals['boxes']}, "
@@ -92,11 +109,6 @@ def _near_miss(name: str, nearest: Detections) -> tuple[float, str]:
         f"The nearest candidate has a log ratio of {ratio:.1f}, at ({x:.0f}, {y:.0f}) in {name!r}. "
         "Overlays draw each image's nearest in red; threshold= or top_k=1 reports it."
     )
-
-
-def _jpeg(image: Tensor, found: Detections) -> bytes:
-    picture = replace(found, preview=Preview.of(image, OVERLAY_SIDE)).picture()
-    return encoded(picture, "jpeg", quality=90)
 
 
 def _show_overlays(folder: Path) -> None:

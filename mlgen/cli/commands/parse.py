@@ -1,10 +1,8 @@
 """``mlgen parse``"""
 
-import io
 import json
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -53,7 +51,7 @@ def run(hydra_config: DictConfig) -> None:
                 yield Entry(1, parts, {"parsed": bool(parse.trees)}, shown)
 
     width = sum(library.feature_counts)
-    streams = Stream(lambda _: b"[\n", b"\n]\n"), Stream(partial(_header, width))
+    streams = Stream(lambda _: b"[\n", b"\n]\n"), Stream.of_array(width)
     journal.write(streams, entries())
     parsed = journal.progress.totals["parsed"]
     print(f"Parsed {len(source)} images; {parsed} have a tree. Each has {width} features.")
@@ -69,13 +67,6 @@ def _in_order(
     for batch in np.unique(batches):
         some = files.take(np.flatnonzero(batches == batch))
         yield from library.parse(some, config.groupings, config.seed)
-
-
-def _header(width: int, count: int) -> bytes:
-    """numpy leaves room in it for the count to grow."""
-    fields = {"descr": np.dtype(np.float32).str, "fortran_order": False, "shape": (count, width)}
-    np.lib.format.write_array_header_1_0(header := io.BytesIO(), fields)
-    return header.getvalue()
 
 
 def _entry(name: str, parse: Parse, tall: float, wide: float) -> dict[str, Any]:

@@ -10,27 +10,30 @@ from omegaconf import DictConfig
 
 from mlgen.checkpoints.models import save
 from mlgen.cli.build import build_boxes, build_model, build_options, build_source, load_checkpoint
-from mlgen.cli.launch import process_group
+from mlgen.cli.launch import launched
 from mlgen.cli.plug_ins import build_backgrounds
 from mlgen.cli.runs.detecting import learns_detector, train_detector
 from mlgen.cli.runs.run import Run
 from mlgen.cli.runs.state import STATE
 from mlgen.cli.runs.training import VALIDATION, MixtureTraining, PrincipalTraining
 from mlgen.cli.schema import TARGET, TrainConfig, TrainingDataConfig
-from mlgen.cli.settings import Settings, to_object
+from mlgen.cli.settings import Settings, to_object, typed_keys
 from mlgen.cli.studies.templates import setup_of
 from mlgen.core.errors import InputError
 from mlgen.core.images.patches import Patches
 from mlgen.core.memory import Memory
 from mlgen.core.ranks import Ranks
 from mlgen.core.seeds import Stream, seeded
-from mlgen.data.patch_files import fingerprint
+from mlgen.data.patch_files import Numbers, fingerprint
 from mlgen.experiments.study import Fitted
+from mlgen.reporting.clusters import publish_clusters
 from mlgen.reporting.figures import save_picture
+from mlgen.templates.fitting.clustering import choose_n_clusters, read_for_clustering
 from mlgen.templates.fitting.em import EM
 from mlgen.templates.fitting.options import FitOptions
 from mlgen.templates.fitting.report import StageResult
 from mlgen.templates.fitting.selection import choose_n_templates
+from mlgen.templates.models.clusters import Clusters
 from mlgen.templates.models.mixture import TemplateMixture
 from mlgen.templates.models.principal import PrincipalTemplates
 
@@ -40,11 +43,10 @@ def run(hydra_config: DictConfig) -> float | None:
     sweeper = HydraConfig.get().sweeper[TARGET]
     if hydra_config.data.validation is None and not sweeper.endswith("BasicSweeper"):
         raise InputError("a sweeper compares held-out log ratios; add data.validation=0.2")
-    with process_group(hydra_config.device) as ranks:
-        if ranks.leads:
-            return _lead(hydra_config, ranks).get(VALIDATION)
-        _follow(ranks)
-        return None
+    if (ranks := Ranks(*launched())).leads:
+        return _lead(hydra_config, ranks).get(VALIDATION)
+    _follow(ranks)
+    return None
 
 
 def _lead(hydra_config: DictConfig, ranks: Ranks) -> dict[str, Any]:
@@ -71,6 +73,10 @@ def _lead(hydra_config: DictConfig, ranks: Ranks) -> dict[str, Any]:
         metrics = training.run(this.folder, board)
         save(fitted.model, this.folder / "model.pt")
         save_picture(fitted.model.picture(), this.folder / "templates.png")
+        if isinstance(fitted.model, Clusters):
+            metrics |= publish_clusters(
+                fitted.model, given.study.patches, given.names, this.folder, board
+            )
         this.publish(given.study.examine(fitted), metrics, board)
     return metrics
 
@@ -107,6 +113,9 @@ class _Input:
         setup = setup_of(config)
         self.background, self.backgrounds = build_backgrounds(config.background, setup.photographs)
         self.study = setup.study()
+        if config.model.name == "clusters":
+            self.names = getattr(self.study.patches, "names", Numbers(len(self.study.patches)))
+            self.study.patches = read_for_clustering(self.study.patches)
         self.patches, self.validation = _split(self.study.patches, config.data)
         self.fingerprints = {
             "data": fingerprint(self.study.patches),
@@ -145,13 +154,30 @@ def _split(patches: Patches, data: TrainingDataConfig) -> tuple[Patches, Patches
 
 def _n_templates(this: Run, given: _Input) -> int:
     config, study = given.config, given.study
-    if isinstance(count := config.model.n_templates, int):
+    sorts, model_config = config.model.name == "clusters", config.model
+    key, count = (
+        ("n_clusters", model_config.n_clusters)
+        if sorts
+        else ("n_templates", model_config.n_templates)
+    )
+    if sorts != (model_config.n_clusters is not None) or (
+        sorts and "model.n_templates" in typed_keys()
+    ):
+        raise InputError(
+            "model=clusters takes model.n_clusters, and other models model.n_templates"
+        )
+    if isinstance(count, int):
         return count
     if count != "auto":
-        raise InputError(f"model.n_templates={count}: give a whole number, or auto")
+        raise InputError(f"model.{key}={count}: give a whole number, or auto")
     if this.source is not None:
         return len(load_checkpoint(this.source / STATE, config, TemplateMixture).templates)
     model = build_model(config, study.patches, 1)
+    if isinstance(model, Clusters):
+        print(
+            f"Taking {(count := choose_n_clusters(model, given.patches, given.options))} clusters."
+        )
+        return count
     if not isinstance(model, TemplateMixture):
         raise InputError("model.n_templates=auto needs a mixture; give model=pca a number")
     choice = choose_n_templates(model, given.patches, given.background, given.options)

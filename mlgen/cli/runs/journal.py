@@ -1,5 +1,6 @@
 """Results that grow image by image, so that a command that is stopped can be continued."""
 
+import io
 import json
 import os
 import shlex
@@ -7,6 +8,7 @@ import shutil
 import sys
 import time
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -14,16 +16,19 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
 from omegaconf import DictConfig
 from torch import nn
 from tqdm import tqdm
 
+from mlgen.cli.launch import launched
 from mlgen.cli.runs.attempt import Attempt
 from mlgen.cli.runs.output import claim
 from mlgen.cli.schema import DataConfig
-from mlgen.cli.settings import Settings, typed_keys
+from mlgen.cli.settings import Settings, to_object, typed_keys
 from mlgen.core.errors import InputError
 from mlgen.core.files import write_atomically
+from mlgen.core.ranks import Ranks
 from mlgen.data.results import RUN_MARKER
 from mlgen.data.sources import Source
 
@@ -38,6 +43,19 @@ class Stream:
     header: Callable[[int], bytes]
     footer: bytes = b""
 
+    @classmethod
+    def of_array(cls, *shape: int) -> "Stream":
+        """An .npy of float32 rows. numpy leaves room in its header for the count to grow."""
+
+        def header(count: int) -> bytes:
+            fields = {"descr": np.dtype(np.float32).str, "fortran_order": False}
+            np.lib.format.write_array_header_1_0(
+                text := io.BytesIO(), fields | {"shape": (count, *shape)}
+            )
+            return text.getvalue()
+
+        return cls(header)
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -47,6 +65,7 @@ class Entry:
     parts: Sequence[bytes]  # one for each stream
     totals: dict[str, float] = field(default_factory=dict)
     overlays: dict[str, bytes] = field(default_factory=dict)  # by file name
+    remark: Any = None  # for the command itself
 
 
 @dataclass(frozen=True)
@@ -61,7 +80,7 @@ class Progress:
 
 
 class Journal(Attempt[Progress]):
-    """Nothing is written before ``write``.
+    """Nothing is written before ``write``. Under torchrun, only the leader writes or checks.
 
     Args:
         files: the results' names, in the order of ``write``'s streams.
@@ -70,14 +89,23 @@ class Journal(Attempt[Progress]):
     def __init__(
         self, command: str, config: DictConfig, schema: type, files: Sequence[str]
     ) -> None:
-        self.files = files
+        self.files, self.ranks = files, Ranks(*launched())
+        if not self.ranks.leads:
+            self.progress = self.ranks.wait_for_leader()
+            self.config = to_object(self.progress.settings, schema)
+            return
         super().__init__(command, config, schema)
-        self.results = [*files, *map(_partial, files), *[OVERLAYS] * (OVERLAYS in self.settings)]
+        self.results = [
+            *files,
+            *map(partial_name, files),
+            *[OVERLAYS] * (OVERLAYS in self.settings),
+        ]
         self.progress = replace(self.earlier or Progress({}), settings=self.settings)
         self.protected = files if self.in_place else self.results
         if self.progress.finished:
             self._publish(self.source or self.folder)
         self.begin(self.progress.finished, self.protected)
+        self.ranks.from_leader(lambda: self.progress)
 
     def as_trained(self, data: DataConfig, metadata: dict[str, Any]) -> DataConfig:
         """Resize as the checkpoint's run did, unless the user said otherwise."""
@@ -90,7 +118,9 @@ class Journal(Attempt[Progress]):
         running = 0
         for tensor in model.state_dict().values():
             running = zlib.crc32(tensor.cpu().contiguous().numpy().data, running)
-        if done := self.progress.done:
+        if not self.ranks.agree((running, len(data))):
+            raise InputError("the processes read different files; give each the same ones")
+        if (done := self.progress.done) and self.ranks.leads:
             same_data = done <= len(data) and data.checksum(range(done)) == self.progress.data
             if not same_data or running != self.progress.model:
                 what = "checkpoint differs from that" if same_data else "images differ from those"
@@ -100,7 +130,8 @@ class Journal(Attempt[Progress]):
     def once(self, key: str, find: Callable[[], float]) -> float:
         """A number that must stay the same when the run is continued."""
         if key not in self.progress.totals:
-            self.progress = replace(self.progress, totals=self.progress.totals | {key: find()})
+            found = self.ranks.from_leader(find)
+            self.progress = replace(self.progress, totals=self.progress.totals | {key: found})
         return self.progress.totals[key]
 
     def blocks(self, length: int) -> Iterator[range]:
@@ -109,6 +140,24 @@ class Journal(Attempt[Progress]):
         starts = range(first, count, length) if self.progress.done < count else ()
         return (range(start, min(start + length, count)) for start in starts)
 
+    def entries(self, length: int, make: Callable[[range], Iterable[Entry]]) -> Iterator[Entry]:
+        """Those of all ``blocks``, in order. The processes take a block each in turn."""
+        blocks, ranks = self.blocks(length), self.ranks
+        if ranks.count == 1:
+            yield from chain.from_iterable(map(make, blocks))
+        while turn := list(islice(blocks, ranks.count)):
+            own: list[Entry | InputError] = []
+            try:
+                own.extend(make(turn[ranks.rank]) if ranks.rank < len(turn) else ())
+            except InputError as error:  # the leader keeps what comes before it
+                own.append(error)
+            for entry in chain.from_iterable(ranks.gathered(own)):
+                if isinstance(entry, InputError):
+                    if not ranks.leads:  # torchrun would end the leader before it has saved
+                        return
+                    raise entry
+                yield entry
+
     def write(
         self,
         streams: Sequence[Stream],
@@ -116,6 +165,9 @@ class Journal(Attempt[Progress]):
         conclude: Callable[[Path], None] = lambda _: None,
     ) -> None:
         """``conclude`` makes further results from the first file, before the run counts as done."""
+        if not self.ranks.leads:
+            deque(entries, 0)
+            return
         entries = iter(entries)
         first = list(islice(entries, 1))  # before any file is made, as it may find the input bad
         with ExitStack() as stack:
@@ -131,7 +183,7 @@ class Journal(Attempt[Progress]):
                         self._save(files, streams)
                         saved_at = time.monotonic()
                 self._save(files, streams)
-                conclude(self.folder / _partial(self.files[0]))
+                conclude(self.folder / partial_name(self.files[0]))
             except BaseException:
                 bar.close()
                 with suppress(OSError):  # a full disk leaves the last save in force
@@ -146,7 +198,7 @@ class Journal(Attempt[Progress]):
             self._publish(self.folder)
 
     def load(self, folder: Path) -> Progress:
-        path, names = self._record(folder), (self.files[0], _partial(self.files[0]))
+        path, names = self._record(folder), (self.files[0], partial_name(self.files[0]))
         if not path.is_file() or not any((folder / name).exists() for name in names):
             raise InputError(f"resume={folder}: name the folder of a run of mlgen {self.command}")
         try:
@@ -171,7 +223,7 @@ class Journal(Attempt[Progress]):
         elif not self.in_place and OVERLAYS in self.results and (self.source / OVERLAYS).exists():
             shutil.copytree(self.source / OVERLAYS, self.folder / OVERLAYS)
         for name, stream, length in zip(self.files, streams, self.progress.lengths, strict=True):
-            path = self.folder / _partial(name)
+            path = self.folder / partial_name(name)
             if self.source is None or not self.progress.done:
                 path.write_bytes(stream.header(0))
             elif (
@@ -213,13 +265,13 @@ class Journal(Attempt[Progress]):
 
     def _publish(self, folder: Path) -> None:
         for name in self.files:
-            if (folder / _partial(name)).exists() and not (folder / name).exists():
-                (folder / _partial(name)).rename(folder / name)
+            if (folder / partial_name(name)).exists() and not (folder / name).exists():
+                (folder / partial_name(name)).rename(folder / name)
 
     def _how_to_continue(self) -> str:
         command = shlex.join(["mlgen", self.command, f"resume={self.folder}"])
         return f"{self.progress.done} of {len(self.data)} images are kept. To continue: {command}"
 
 
-def _partial(name: str) -> str:
+def partial_name(name: str) -> str:
     return name.replace(".", ".partial.")

@@ -18,6 +18,7 @@ from mlgen.cli.runs.state import STATE, RunState
 from mlgen.core.errors import InputError
 from mlgen.experiments.study import Findings
 from mlgen.reporting.board import EVENT_FILES, Board
+from mlgen.reporting.clusters import CLUSTER_RESULTS
 from mlgen.reporting.figures import save_picture
 from mlgen.reporting.mistakes import PICTURES
 from mlgen.reporting.tables import write_json
@@ -35,6 +36,7 @@ class Run(Attempt[RunState]):
         study = self.settings["study.name"]
         figures = [f"{study}.png"] if study else []
         figures += PICTURES if self.settings.get("model.name") == "detector" else ()
+        figures += CLUSTER_RESULTS if self.settings.get("model.name") == "clusters" else ()
         self.results = [STATE, *results, *figures, METRICS]
         self.protected = [METRICS] if self.in_place else self.results
         earlier = self.earlier.settings if self.earlier else {}

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mlgen.checkpoints import models as checkpoints
-from mlgen.core.errors import InputError
-from mlgen.core.ranks import PeerLostError
+from mlgen.core.errors import InputError, PeerLostError
 
 STATE = "state.pt"
 

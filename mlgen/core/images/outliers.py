@@ -1,5 +1,7 @@
 """Bad pixels in whole images: missing ones, hot ones, and undeclared no-data values."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -8,7 +10,7 @@ from mlgen.core.devices import upload
 from mlgen.core.images.patches import Size
 from mlgen.core.images.resizing import resize
 
-SAMPLE = 2**16
+SAMPLE, GLANCE = 2**16, 2**12
 FEW_VALUES = 16  # at least this many distinct values may be outliers, or a hundredth of all
 ORDINARY_REACH = 4  # times as far from the typical value as all but those few
 NO_DATA_GAP = 8  # ordinary ranges
@@ -36,12 +38,30 @@ def ordinary_range(pixels: np.ndarray) -> tuple[float, float]:
     return (float(ordinary.min()), float(ordinary.max())) if ordinary.size else (0.0, 0.0)
 
 
+def plain_range(image: np.ndarray) -> tuple[float, float] | None:
+    """A (C, H, W) image's least and greatest value, if a glance shows that no pixel is bad."""
+    step, ends = max(1, math.isqrt(image[0].size // GLANCE)), []
+    for band in image:
+        ends.append(own := np.array([band.min(), band.max()], np.float64))
+        values = np.sort(band[::step, ::step], None).astype(np.float64)
+        if len(values) < GLANCE // 4 or not abs(own).max() < 1e30:
+            return None
+        # Against the bulk of the pixels and of the distinct values, more strictly than below.
+        for some, share in ((values, 0.015), (values[np.diff(values, append=np.inf) > 0], 0.1)):
+            skipped = int(share * len(some))
+            if _beyond(own, some[skipped], some[-1 - skipped], 0.95).any():
+                return None
+    return (low, high) if (low := float(np.min(ends))) < (high := float(np.max(ends))) else None
+
+
 def bad_pixels(image: np.ndarray) -> np.ndarray:
     """(H, W) which pixels are missing, or would outweigh everything else that the image shows.
 
     Of a (C, H, W) image, those that are so in any channel.
     """
     if image.ndim == 3:
+        if plain_range(image):
+            return np.zeros(image.shape[1:], bool)
         return np.any([bad_pixels(band) for band in image], 0)
     missing = ~np.isfinite(image)
     if missing.all():

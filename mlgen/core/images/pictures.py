@@ -14,21 +14,30 @@ from mlgen.core.images.ranges import stretch
 GRID_PIXELS, GAP, LINE_PIXELS = 1028, 4, 16
 
 
-def as_picture(image: Tensor) -> Image.Image:
+def as_picture(image: Tensor, missing: float = 0.5) -> Image.Image:
     """From (C, H, W) values between 0 and 1. Channels other than grey or RGB stand side by side."""
-    levels = (255 * image.detach().cpu().nan_to_num(0.5).clamp(0, 1)).round().byte()
-    shown = levels.movedim(0, 2) if len(image) == 3 else levels.movedim(0, 1).flatten(1)
-    return Image.fromarray(shown.numpy())
+    scaled = image.detach().cpu().nan_to_num(missing).clamp_(0, 1).mul_(255).round_()
+    levels = scaled.numpy().astype("uint8")
+    if len(image) == 3:
+        return Image.merge("RGB", list(map(Image.fromarray, levels)))
+    return Image.fromarray(levels.swapaxes(0, 1).reshape(image.shape[1], -1))
 
 
 def image_grid(
-    images: Tensor | Sequence[Tensor], captions: Sequence[str] = (), columns: int = 8
+    images: Tensor | Sequence[Tensor],
+    captions: Sequence[str] = (),
+    columns: int = 8,
+    fixed: bool = False,
 ) -> Image.Image:
-    """(C, h, w) images at one scale, each stretched from black to white, over their captions."""
+    """(C, h, w) images at one scale, each stretched from black to white, over their captions.
+
+    Many images get more ``columns``, unless those are ``fixed``.
+    """
     tiles = [as_picture(stretch(image.detach().double())) for image in images]
     width, height = (max(sides) for sides in zip(*(tile.size for tile in tiles), strict=True))
-    columns = max(columns * images[0].shape[2] // tiles[0].width, math.isqrt(len(tiles)))
-    right = max(4 * GAP, (GRID_PIXELS - GAP) // columns)
+    if not fixed:
+        columns = max(columns * images[0].shape[2] // tiles[0].width, math.isqrt(len(tiles)))
+    right = max(4 * GAP, (GRID_PIXELS - GAP) // max(columns, 8 * fixed))
     zoom, lines = (right - GAP) / max(width, height), captions[0].count("\n") + 1 if captions else 0
     down = math.ceil(zoom * height) + GAP + LINE_PIXELS * lines
     size = (min(columns, len(tiles)) * right + GAP, math.ceil(len(tiles) / columns) * down + GAP)

@@ -42,6 +42,14 @@ class LazyStack:
         return self.read(rows)
 
 
+@dataclass(frozen=True)
+class LargeImage:
+    """``block`` reads some rows and columns of it, as (C, h, w)."""
+
+    size: tuple[int, int]
+    block: Callable[[range, range], Tensor]
+
+
 Stack = Tensor | LazyStack
 
 

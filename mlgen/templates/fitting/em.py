@@ -15,6 +15,7 @@ from mlgen.core.images.patches import PatchesLike
 from mlgen.core.ranks import Ranks
 from mlgen.core.seeds import seeded
 from mlgen.templates.backgrounds.simple import IID, Background
+from mlgen.templates.fitting.classes.seeding import reseeded, with_directions
 from mlgen.templates.fitting.options import FitOptions
 from mlgen.templates.fitting.registration import Registrar
 from mlgen.templates.fitting.report import FitReport, StageResult, diagnose
@@ -24,10 +25,13 @@ from mlgen.templates.fitting.steps.iteration import Updates
 from mlgen.templates.fitting.training_set import TrainingSet, left_out
 from mlgen.templates.models.mixture import TemplateMixture
 from mlgen.templates.scoring.chunks import Chunks
+from mlgen.templates.scoring.frames import Frames
 from mlgen.templates.scoring.parameters import Parameters
 from mlgen.templates.scoring.reducers import Matches, best_matches, log_ratios
 from mlgen.templates.scoring.variance import initial_component
 
+# After a start from the graph, smaller gains come from fitting the noise.
+TOLERANCE, FRAME_TOLERANCE = 1e-3, 2e-2
 # A stage with rounds ends when its deviations change by less than this share.
 SIGMA_TOLERANCE = 1e-3
 HELD_OUT = 128  # patches whose log ratios are kept, to choose a scan's threshold by
@@ -70,7 +74,9 @@ class EM:
         self.data = TrainingSet(model, patches, self.background, self.options)
         self.updates = Updates(self.data, self.options, self.ranks, self.stages)
         # A batch's likelihood is too noisy to tell when to stop.
-        self._tol = 0 if self.updates.in_batches else self.options.tol
+        tol = FRAME_TOLERANCE if isinstance(self.data.chunks, Frames) else TOLERANCE
+        tol = tol if self.options.tol is None else self.options.tol
+        self._tol = 0 if self.updates.in_batches else tol
         self.history = self._still_valid(history)
 
     @property
@@ -106,8 +112,12 @@ class EM:
         finals = {result.final: result for result in self.history[::-1] if result.final is not None}
         best = finals[max(finals)]
         data, stages = self.data, [r for r in self.history if r.restart == best.restart]
+        first_stage = [result for result in stages if result.stage == stages[0].stage][-1]
         data.install(best.parameters, self.model)
-        self.model.expect_(*left_out(self.model, self.matches(HELD_OUT), len(data.given)))
+        if self.updates.is_general:
+            self.model.mark_fitted_()
+        else:
+            self.model.expect_(*left_out(self.model, self.matches(HELD_OUT), len(data.given)))
         if calibrate and self.model.calibrates:
             self.model.calibrate_(self.background.source, data.chunks.device)
         return FitReport(
@@ -120,7 +130,7 @@ class EM:
             eta=data.background_sample.eta,
             diagnosis=diagnose(best.parameters, data.chunks),
             # Against a smooth background, further templates gain by their luck with sigma alone.
-            validation=self._reduced(log_ratios, stages[0].parameters, data.held_out),
+            validation=self._reduced(log_ratios, first_stage.parameters, data.held_out),
         )
 
     @as_guest
@@ -132,7 +142,7 @@ class EM:
     def matches(self, most: int | None = None) -> Matches:
         """The most probable template and pose for each patch that is not flat, or for ``most``."""
         chunks = self.data.chunks
-        chunks = chunks if most is None else chunks.of(chunks.patches.some(most))
+        chunks = chunks if most is None else chunks.select(chunks.patches.spread(most))
         return self._reduced(best_matches, self.model.get_parameters(), chunks)
 
     @torch.no_grad()
@@ -148,7 +158,9 @@ class EM:
             return self._begin_restart(0)
         last = self.history[-1]
         stage, round_ = self._stage(last), last.round + 1
-        if round_ >= stage.max_rounds or self._sigmas_settled(stage, parameters):
+        if stage.reseeds and round_ < stage.max_rounds and (new := self._reseeded(last)):
+            return StageResult(last.restart, stage.name, round_, new)
+        if round_ >= stage.max_rounds or stage.reseeds or self._sigmas_settled(stage, parameters):
             following = self.stages[self.stages.index(stage) + 1 :]
             if not following:
                 if last.final is None:
@@ -157,19 +169,46 @@ class EM:
                 return self._begin_restart(last.restart + 1)
             stage, round_ = following[0], 0
         parameters = replace(parameters, sigmas=self._sigmas(stage, parameters))
+        if parameters.directions is not None:
+            rest = self.data.background_sample.sigmas(parameters.directions.flatten(0, 1))
+            rest = self.ranks.as_at_leader(rest).unflatten(0, parameters.directions.shape[:2])
+            parameters = replace(parameters, direction_sigmas=rest)
         return StageResult(last.restart, stage.name, round_, parameters)
+
+    def _reseeded(self, last: StageResult) -> Parameters | None:
+        """With new templates for those that emptied or merged. None if there is nothing to gain."""
+        chunks, old = self.data.chunks, last.parameters
+        found = diagnose(old, chunks)
+        spare = sorted({*found.emptied, *(second for _, second in found.merged)})
+        if not spare or len(spare) == len(old.rates) or self.options.start is not None:
+            return None
+        old, generator = (
+            old.map(lambda v: v.to(chunks.device)),
+            seeded(self.options.seed, 1 + last.restart),
+        )
+        bases = self.ranks.from_leader(lambda: reseeded(chunks, old.bases, spare, generator).cpu())
+        if torch.equal(bases, last.parameters.bases):
+            return None
+        return replace(Parameters.initial(bases.to(old.templates), self.model.poses), null=old.null)
 
     def _begin_restart(self, restart: int) -> StageResult | None:
         if restart >= self.options.n_init:
             return None
         # Each restart has its own stream, so a resumed run needs no saved random state.
         data, generator = self.data, seeded(self.options.seed, 1 + restart)
-        if self.options.start is None:
-            registrar = partial(Registrar, self.updates.kind, self.updates.lowest)
-            start = partial(self.schedule.start, data.chunks, registrar, generator)
-            templates = self.ranks.from_leader(lambda: start().cpu())
-        else:
-            templates = given_start(self.options.start, self.model.templates.shape)
+
+        def start() -> Tensor:
+            if self.options.start is None:
+                registrar = partial(Registrar, self.updates.kind, self.updates.lowest)
+                found = self.schedule.start(data.chunks, registrar, generator)
+            else:
+                found = given_start(self.options.start, self.model.templates.shape)
+            found = found.to(data.chunks.device)
+            return (
+                found if found.ndim == 5 else with_directions(data.chunks, found, generator)
+            ).cpu()
+
+        templates = self.ranks.from_leader(start)
         templates = templates.to(data.chunks.device, data.chunks.dtype)
         parameters = Parameters.initial(templates, self.model.poses)
         if self.model.null is not None and data.background_sample.variances is not None:

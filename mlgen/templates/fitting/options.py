@@ -20,10 +20,12 @@ class FitOptions:
         seed: fixes the start and the background patches.
         max_iter: the most iterations in each stage.
         tol: a stage ends when the mean log ratio rises by less; 0 runs every iteration.
+            Left out, 0.001, or 0.02 under a circle and for clusters.
         n_init: how many starts to try; the most likely result is kept.
         schedule: ``"distinct"``; ``"exact"`` to follow the background's deviation; ``"paper"`` for
             Algorithm 1 as published; ``"fixed"`` to leave the templates as they start;
-            ``"iid"`` for the first stage alone; ``"features"`` for the feature likelihood.
+            ``"graph"`` to start from a graph of neighbours; ``"anchored"`` to keep that start's
+            classes; ``"iid"`` for the first stage alone; ``"features"`` for the feature likelihood.
             Left out, the model's own.
         device: where to compute; ``"auto"`` takes CUDA if there is one.
         chunk_size: the most patches to work on at once.
@@ -40,7 +42,7 @@ class FitOptions:
 
     seed: int = 0
     max_iter: int = 100
-    tol: float = 1e-3
+    tol: float | None = None
     n_init: int = 1
     schedule: str | None = None
     device: str | torch.device = "auto"

@@ -32,7 +32,6 @@ class Registration:
     """The best pose of each of P templates in each patch; every tensor is (N, P).
 
     The merit is the squared correlation, less for a pose that overhangs or is far from the middle.
-    Unlike the likelihood, it does not grow with the scale.
     """
 
     merit: Tensor
@@ -68,7 +67,7 @@ class Registrar:
             choice = current.merit.argmax(1, keepdim=True)
             members = one_hot(choice[:, 0], len(templates)).double()
             poses = Placements(*(value.gather(1, choice) for value in vars(current.where).values()))
-            cuts = self.cuts(_moved(poses, moves))
+            cuts = self.cuts(poses.moved(moves))
             weights = members * current.correlation
             frames = standardize(torch.einsum("nm,ngchw->mgchw", weights, cuts))
 
@@ -103,13 +102,3 @@ def _moves(poses: Poses) -> Tensor:
         step = (max(poses.scales) / min(poses.scales)) ** (1 / (len(poses.scales) - 1))
         moves += [(step, 0, 0, 0), (1 / step, 0, 0, 0)]
     return torch.tensor(moves, dtype=torch.float64)
-
-
-def _moved(poses: Placements, moves: Tensor) -> Placements:
-    """(N, G) from (N, 1) poses, with each move made in the template's own frame."""
-    zoom, turn, right, down = moves.T
-    turn, right = (along.where(~poses.mirrored, -along) for along in (turn, right))
-    angle = poses.rotation.deg2rad()
-    cos, sin = poses.scale * angle.cos(), poses.scale * angle.sin()
-    x, y = poses.x + cos * right + sin * down, poses.y - sin * right + cos * down
-    return Placements(poses.scale * zoom, poses.rotation + turn, x, y, poses.mirrored.expand_as(x))

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from mlgen.templates.scoring.chunks import Chunks
+from mlgen.templates.scoring.frames import Frames
 from mlgen.templates.scoring.parameters import Parameters
 from mlgen.templates.sphere import correlations
 
@@ -53,7 +54,7 @@ def diagnose(parameters: Parameters, chunks: Chunks) -> Diagnosis:
     alike = correlations(parameters.templates, parameters.templates).numpy()[first, second]
     merged = alike > MERGED_CORRELATION
     used = np.any([chunks.places.fits(group.size) for group in chunks.patches.groups], axis=0)
-    unused = compress(chunks.places.warps.poses.warps, ~used)
+    unused = [] if isinstance(chunks, Frames) else compress(chunks.poses.warps, ~used)
     return Diagnosis(
         emptied=emptied.nonzero()[:, 0].tolist(),
         merged=list(zip(first[merged].tolist(), second[merged].tolist(), strict=True)),

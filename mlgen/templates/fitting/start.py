@@ -9,9 +9,11 @@ from torch.nn.functional import one_hot
 from mlgen.core.errors import InputError
 from mlgen.core.images.patches import Patches
 from mlgen.core.images.storage import as_tensor
+from mlgen.templates.fitting.classes.seeding import graph_start
 from mlgen.templates.fitting.registration import Registrar
 from mlgen.templates.poses.placements import Placements
 from mlgen.templates.scoring.chunks import Chunks
+from mlgen.templates.scoring.frames import Frames
 from mlgen.templates.scoring.reducers import unravel
 from mlgen.templates.scoring.windows import cut_windows
 from mlgen.templates.sphere import standardize
@@ -43,6 +45,8 @@ def patch_start(
     chunks: Chunks, registrar: Callable[[Chunks], Registrar], generator: torch.Generator
 ) -> Tensor:
     """Greedy k-means++ over cuts of the patches; with poses, each seed is then reframed."""
+    if isinstance(chunks, Frames):  # the graph's is the only start that they have
+        return graph_start(chunks, generator, anchored=False)
     count = chunks.n_templates
     in_sample = _choose(chunks.patches, max(MIN_SAMPLE, SAMPLE_PER_TEMPLATE * count), generator)
     sample = registrar(chunks.of(chunks.patches.select(in_sample)))

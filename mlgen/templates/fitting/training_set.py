@@ -10,17 +10,27 @@ from mlgen.core.devices import resolve_device
 from mlgen.core.errors import InputError
 from mlgen.core.images.patches import Patches, PatchesLike
 from mlgen.core.seeds import seeded
-from mlgen.templates.backgrounds.simple import Background, BackgroundSample, draw_for_fitting
+from mlgen.templates.backgrounds.simple import (
+    IID,
+    KEPT_PATCHES,
+    Background,
+    BackgroundSample,
+    draw_for_fitting,
+)
 from mlgen.templates.fitting.options import FitOptions
 from mlgen.templates.front_ends.extractor import BATCH
 from mlgen.templates.models.mixture import TemplateMixture
 from mlgen.templates.poses.table import PoseTable
 from mlgen.templates.scoring.chunks import Chunks
 from mlgen.templates.scoring.densities import mean_correlation
+from mlgen.templates.scoring.frames import Frames
 from mlgen.templates.scoring.parameters import Parameters
 from mlgen.templates.scoring.reducers import Matches
 from mlgen.templates.scoring.score import Score, lowest_correlation, window_log_priors
+from mlgen.templates.scoring.viewed import Viewed
 from mlgen.templates.sphere import standardize
+
+EMBEDDED_VIEWS = 6000  # that an embedding is learned from
 
 
 class TrainingSet:
@@ -57,6 +67,16 @@ class TrainingSet:
             self.given, maps = self._without(self.given, flat), self._without(maps, flat)
         self.n_flat = len(every) - len(self.given)
         self.chunks = model.chunks_of(maps, options.chunk_size, options.memory)
+        if len(maps) < model.rank:
+            raise InputError(f"`rank={model.rank}` needs at least as many patches; lower it")
+        if isinstance(self.chunks, Viewed) and model.embedding is not None:
+            some = maps.some(EMBEDDED_VIEWS // len(model.poses.warps) + len(model.embedding.gains))
+            rows = [
+                self.chunks.features(batch.to(device))[0].flatten(0, 1) for batch in some.batches()
+            ]
+            model.embedding.fit_(torch.cat(rows), seeded(options.seed))
+        if isinstance(self.chunks, Frames):
+            self.chunks = self.chunks.prepared()
         gains = self.given.saved_sizes().double() / self.given.sizes()
         cells = model.extractor.cell_sizes(self.given) * gains
         tall, wide = cells.median(0).values.tolist()
@@ -72,7 +92,7 @@ class TrainingSet:
     def install(self, parameters: Parameters, model: TemplateMixture) -> TemplateMixture:
         """Give ``model`` these parameters, and all that was learned beside them."""
         self.model.set_parameters(parameters)
-        self.model.describe_(self.given)
+        self.model.describe_(self.given, self.chunks)
         model.load_state_dict(self.model.state_dict())
         model.background = self.model.background
         return model
@@ -81,6 +101,10 @@ class TrainingSet:
         model = self.model
         extractor, shape = model.extractor.for_windows(model.size, model.patch_size)
         sample = draw_for_fitting(background, shape, seeded(seed))
+        if model.embedding is not None:
+            if not isinstance(background, IID):
+                raise InputError("clusters are compared with each other; leave `background` out")
+            sample = replace(sample, patches=sample.patches[:KEPT_PATCHES])
         if model.null is not None and sample.variances is None:
             raise InputError(
                 f"`variance` needs photographs to measure variances on, and the {background.name} "

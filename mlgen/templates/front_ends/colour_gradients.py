@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import avg_pool2d, conv2d
+from torch.nn.functional import conv2d
 
 from mlgen.templates.front_ends.gradients import (
     DIRECTIONS,
@@ -42,7 +42,7 @@ class ColourGradients(nn.Module):
         luma = torch.einsum("oc,nchw->nohw", self.opponents[:1] / FAINT_GRADIENT, images)
         cells = conv2d(direction_votes(luma, self.votes), self.blur, None, 4, 2, groups=DIRECTIONS)
         energy = local_energy(cells) + 1
-        means = conv2d(avg_pool2d(images, 4), self.opponents[..., None, None])
+        means = conv2d(images, self.opponents[..., None, None].repeat(1, 1, 4, 4) / 16, stride=4)
         bright, gain = means[:, :1], energy.rsqrt()
         contrast = (bright - local_mean(bright, FAR)) * gain * (0.3 / FAINT_GRADIENT)
         signed = torch.cat([contrast, means[:, 1:]], 1)

@@ -91,10 +91,8 @@ def direction_votes(planes: Tensor, table: Tensor) -> Tensor:
     padded = pad(planes, (1, 1, 1, 1), "replicate")
     dx = padded[..., 1:-1, 2:] - padded[..., 1:-1, :-2]
     dy = padded[..., 2:, 1:-1] - padded[..., :-2, 1:-1]
-    length = (dx * dx + dy * dy + 1e-6).sqrt()
-    # This leaves the channels last in memory, where the pooling is several times faster.
-    votes = torch.cat([dx, dy, length], 1).flatten(2).mT @ table
-    return votes.relu_().unflatten(1, planes.shape[2:]).movedim(3, 1)
+    length = torch.addcmul(dx * dx + 1e-6, dy, dy).sqrt()
+    return conv2d(torch.cat([dx, dy, length], 1), table.T[..., None, None]).relu_()
 
 
 def local_energy(cells: Tensor) -> Tensor:

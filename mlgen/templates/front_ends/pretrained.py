@@ -1,17 +1,18 @@
 """A pretrained network's features, beside the gradients, which keep the fine detail and colour."""
 
+import logging
 import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import avg_pool2d, interpolate, normalize, pixel_unshuffle
+from torch.nn.functional import avg_pool2d, interpolate, normalize, pad, pixel_unshuffle
 
 from mlgen.core.errors import InputError, first_line
 from mlgen.templates.front_ends.colour_gradients import ColourGradients
 
-BACKBONE = "resnet18.a1_in1k"
+BACKBONE = "convnext_atto.d2_in1k"
 REDUCTIONS = (4, 8, 16)  # of the stages that are used
 
 
@@ -40,7 +41,8 @@ class Pretrained(nn.Module):
         rgb = images if images.shape[1] == 3 else images.mean(1, keepdim=True)
         rgb = ((rgb - self.centre) / self.deviation).contiguous(memory_format=torch.channels_last)
         fine, middle, coarse = self.network(rgb)
-        coarse = interpolate(coarse, scale_factor=2, mode="bilinear")
+        # Some networks round an odd size down.
+        coarse = interpolate(pad(coarse, (0, 1, 0, 1), "replicate"), None, 2, "bilinear")
         stages = avg_pool2d(fine, 2), middle, coarse[..., : middle.shape[2], : middle.shape[3]]
         units = (normalize(stage, dim=1) for stage in stages)
         return torch.cat([*units, pixel_unshuffle(self.gradients(images), 2)], 1)
@@ -50,6 +52,8 @@ def _network(backbone: str, weights: bool) -> Any:
     import timm  # it takes seconds to import
     from huggingface_hub import try_to_load_from_cache
 
+    # It would warn of the classifier's weights, which are left out.
+    logging.getLogger("timm.models._builder").setLevel(logging.ERROR)
     is_folder = weights and Path(backbone).expanduser().is_dir()
     if not is_folder and not timm.is_model(backbone):
         raise InputError(f"`backbone={backbone!r}` is no timm model and no folder; try {BACKBONE}")

@@ -11,7 +11,7 @@ from mlgen.core.configured import SETTINGS_KEY, settings_from
 from mlgen.core.errors import InputError
 from mlgen.core.images.patches import Patches, Size
 from mlgen.templates.backgrounds.photographic import Clutter
-from mlgen.templates.backgrounds.simple import MAX_MOMENT_NUMBERS
+from mlgen.templates.backgrounds.simple import MAX_MOMENT_NUMBERS, Background
 from mlgen.templates.front_ends.extractor import Extractor
 from mlgen.templates.front_ends.gradients import CELL, Gradients
 from mlgen.templates.front_ends.projection import Projection
@@ -43,7 +43,7 @@ class Detector(TemplateMixture):
         head: the templates' classes and poses and their box regression, once it is fitted.
     """
 
-    default_background, default_shrinkage, calibrates = Clutter, 0.7, True
+    default_shrinkage, calibrates = 0.7, True
 
     def __init__(
         self,
@@ -100,6 +100,9 @@ class Detector(TemplateMixture):
         asked, metadata = self.asked, self.metadata
         self.__dict__ = vars(other.to(self.templates.device))
         self.asked, self.metadata = asked, metadata
+
+    def default_background(self) -> Background:
+        return Clutter()
 
     @property
     def labels(self) -> list[str]:

@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -21,13 +20,14 @@ from mlgen.templates.backgrounds.neutral import neutral_scenes
 from mlgen.templates.backgrounds.photographs import Photographs, as_photographs, photographs_for
 from mlgen.templates.backgrounds.simple import IID, KEPT_PATCHES, BackgroundSample
 from mlgen.templates.models.stored import StoredMixture
+from mlgen.templates.scanning.blocks import detect_in
 from mlgen.templates.scanning.calibration import (
     Calibration,
     against_false_alarms,
     best_threshold,
     calibrate,
 )
-from mlgen.templates.scanning.detections import Detections, Preview
+from mlgen.templates.scanning.detections import Detections
 from mlgen.templates.scanning.evaluation import Evaluation, evaluate
 from mlgen.templates.scanning.layers import as_image
 from mlgen.templates.scanning.scan import Scan
@@ -59,14 +59,17 @@ class FindingMixture(StoredMixture):
             top_k: the most boxes in an image. Given alone, they may have any log ratio.
             **scan: the fields of ``Scan``, such as ``min_scale`` and ``rotations``.
         """
-        poses, results = Scan(**scan), []
+        poses = Scan(**scan)
         thresholds, scanner = self.thresholds(false_alarms, threshold, top_k, poses), self.scanner()
         scanner.least_correlation = self.least_correlation(false_alarms, threshold, top_k)
-        for index, pixels in enumerate(Reader(self.channels).each_image(images)):
-            image = as_image(pixels, f"image {index}", self.channels)
-            found = scanner.detect(image, poses, thresholds, top_k)[0]
-            results.append(replace(found, preview=Preview.of(image, PREVIEW_SIDE)))
-        return results
+        reader = Reader(self.channels)
+        each = reader.each_image(folder := reader.adapted(images))
+        if hasattr(folder, "large"):
+            each = (folder.large(index) or folder[index] for index in range(len(folder)))
+        return [
+            detect_in(scanner, image, f"image {index}", poses, thresholds, top_k, PREVIEW_SIDE)
+            for index, image in enumerate(each)
+        ]
 
     @as_guest
     def score_map(self, image: Any, **scan: Any) -> Tensor:
@@ -170,6 +173,8 @@ class FindingMixture(StoredMixture):
         return self.refresh_().calibration or self.calibrate_()
 
     def scanner(self, device: torch.device | None = None) -> Scanner:
+        if self.embedding is not None:
+            raise InputError("clusters describe whole patches, and cannot scan; train a detector")
         refuse_mps(device := device or self.refresh_().templates.device)
         model = self if device == self.templates.device else copy.deepcopy(self).to(device)
         parameters = model.get_parameters().map(lambda value: value.detach().float())
@@ -179,6 +184,8 @@ class FindingMixture(StoredMixture):
 
     def project_(self) -> Self:
         """Put the templates back on the sphere, as after an optimizer's step, and ``refresh_``."""
+        if self.directions is not None:
+            self.directions.data.copy_(self.get_parameters().orthonormal_bases[:, 1:].detach())
         return super().project_().refresh_()
 
     @as_guest
@@ -189,7 +196,10 @@ class FindingMixture(StoredMixture):
             before, self.calibration, self.held_out = self.fitted["deviations"], None, []
             after = self.mark_fitted_()
             if before and after:
-                self.sigmas *= self.sigmas.new_tensor(np.divide(after, before))
+                changes = self.sigmas.new_tensor(np.divide(after, before)).view(-1, self.rank)
+                self.sigmas *= changes[:, 0]
+                if self.direction_sigmas is not None:
+                    self.direction_sigmas *= changes[:, 1:]
         return self
 
     @torch.no_grad()
@@ -200,14 +210,17 @@ class FindingMixture(StoredMixture):
             extractor, shape = self.extractor.for_windows(self.size, self.patch_size)
             patches = self.background.sample(KEPT_PATCHES, shape, seeded(0)).patches
             maps = BackgroundSample(standardize(extractor(patches)))
-            deviations = maps.sigmas(self.templates.double()).clamp(min=1e-9).tolist()
+            deviations = maps.sigmas(self._every_direction().double()).clamp(min=1e-9).tolist()
         self.fitted = {"signature": self._signature(), "deviations": deviations}
         return deviations
+
+    def _every_direction(self) -> Tensor:
+        return self.get_parameters().orthonormal_bases.detach().flatten(0, 1)
 
     def _signature(self) -> list[float]:
         noise = torch.randn(1, *self.templates.shape[1:], generator=seeded(0, Stream.PROBE))
         return (
-            correlations(self.templates.detach().cpu(), noise)[:, 0]
+            correlations(self._every_direction().cpu(), noise)[:, 0]
             .mul(noise.numel() ** 0.5 / 10)
             .tolist()
         )

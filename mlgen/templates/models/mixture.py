@@ -1,30 +1,39 @@
 """What a template mixture does: the pipeline from images to a reducer over poses."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.nn.functional import one_hot
 
 from mlgen.core.errors import InputError
 from mlgen.core.guest import as_guest
 from mlgen.core.images.patches import Patches, PatchesLike
+from mlgen.core.images.pictures import image_grid
 from mlgen.core.memory import Memory
 from mlgen.core.seeds import seeded
 from mlgen.templates.backgrounds.photographic import Natural
-from mlgen.templates.backgrounds.simple import Background
+from mlgen.templates.backgrounds.simple import IID, Background
 from mlgen.templates.models import sampling
 from mlgen.templates.models.finding import FindingMixture
+from mlgen.templates.models.stored import PICTURED_DIRECTIONS
 from mlgen.templates.models.template_model import require_size
+from mlgen.templates.poses.circle import disc
 from mlgen.templates.poses.placements import cut_at
 from mlgen.templates.poses.places import Places
+from mlgen.templates.poses.refinement import refined
 from mlgen.templates.scoring.chunks import Chunks
+from mlgen.templates.scoring.frames import Frames
 from mlgen.templates.scoring.parameters import Parameters
 from mlgen.templates.scoring.reducers import Matches, Posterior, best_matches, log_ratios, posterior
 from mlgen.templates.scoring.score import Score, lowest_correlation
+from mlgen.templates.scoring.steered import Steered
+from mlgen.templates.scoring.terms import posed_for
 from mlgen.templates.scoring.variance import check_grey_levels
-from mlgen.templates.scoring.windows import PosedTemplates, pose_templates
-from mlgen.templates.sphere import standardize
+from mlgen.templates.scoring.viewed import Viewed
+from mlgen.templates.scoring.windows import PosedTemplates
+from mlgen.templates.sphere import standardize, subspaces
 
 PICTURED_PATCHES = 1024
 
@@ -46,12 +55,17 @@ class TemplateMixture(FindingMixture):
             gain: it takes grey levels from 0 to 255.
         one_sided: False gives the paper's score, under which negatives can score high.
         resize: brings every patch to one size first. It may also be passed as the ``front_end``.
+        rank: how many directions each component has. Above 1 it is a subspace, which holds a
+            class that varies: its template, and the directions in which its patches depart from it.
     """
 
-    default_background: ClassVar[type[Background]] = Natural
     default_shrinkage: ClassVar[float] = 0.9
     calibrates: ClassVar[bool] = False  # whether EM does; it takes several seconds
     default_schedule = "distinct"
+
+    def default_background(self) -> Background:
+        """Against a smooth one, a circle's templates would hardly be told apart."""
+        return IID() if self.poses.circle else Natural()
 
     @as_guest
     def forward(
@@ -76,7 +90,7 @@ class TemplateMixture(FindingMixture):
         self, patches: PatchesLike, chunk_size: int | None = None, memory: Memory | None = None
     ) -> Matches:
         """Each patch's log ratio, and its most probable template and pose."""
-        best = best_matches(*self.pipeline(patches := self.read(patches), chunk_size, memory))
+        best = self._best(patches := self.read(patches), chunk_size, memory)
         return best.zoomed(self.extractor.cell_sizes(patches))
 
     @as_guest
@@ -84,7 +98,8 @@ class TemplateMixture(FindingMixture):
         self, patches: PatchesLike, chunk_size: int | None = None, memory: Memory | None = None
     ) -> Tensor:
         """(N, C, H, W) the resized patches, in their units, with their best poses undone."""
-        return self._aligned(self.read(patches), chunk_size, memory)[0]
+        best = self._best(patches := self.read(patches), chunk_size, memory)
+        return self._cut(patches, best).to(best.log_ratio.dtype)
 
     def pipeline(
         self, patches: Patches, chunk_size: int | None = None, memory: Memory | None = None
@@ -93,7 +108,7 @@ class TemplateMixture(FindingMixture):
         if not len(patches):
             raise InputError("there are no patches; pass at least one")
         maps = self.maps_of(patches)
-        if not self.poses.shifts:
+        if not self.poses.shifts and not self.is_viewed:
             require_size(patches, self.patch_size, self.extractor.cells)
         chunks = self.chunks_of(maps, chunk_size, memory)
         return *self.scoring(self.get_parameters(), chunks), chunks
@@ -101,20 +116,29 @@ class TemplateMixture(FindingMixture):
     def maps_of(self, patches: Patches) -> Patches:
         if self.null is not None:
             check_grey_levels(patches)
+        if self.is_viewed:
+            return patches.map(self.resize) if self.resize else patches
         return self.extractor.maps_of(patches)
 
     def chunks_of(self, maps: Patches, chunk_size: int | None, memory: Memory | None) -> Chunks:
         count, depth = self.templates.shape[:2]
         places = Places(self.warps.to(self.templates.device), depth, maps.smallest)
-        memory = memory or Memory()
-        return Chunks(maps, places, count, self.score_dtype, chunk_size, memory).checked()
+        shared: Any = maps, places, count, self.score_dtype, chunk_size, memory or Memory()
+        if self.is_viewed:
+            return Viewed(
+                *shared, self.poses, self.extractor, self.embedding, rank=self.rank
+            ).checked()  # type: ignore[call-arg]
+        if self.poses.circle:
+            return Steered(*shared, self.poses, rank=self.rank).checked()  # type: ignore[call-arg]
+        return Chunks(*shared, rank=self.rank).checked()
 
     def scoring(
         self, parameters: Parameters, chunks: Chunks, features_only: bool = False
     ) -> tuple[Score, PosedTemplates]:
         table, lowest = parameters.table(self.poses), lowest_correlation(self.one_sided)
-        score = Score.of(parameters, table, lowest, features_only)
-        return score, pose_templates(parameters.templates, chunks.places, chunks.dtype)
+        shares = None if isinstance(chunks, Frames) else chunks.places.warps.shares
+        score = Score.of(parameters, table, lowest, features_only, shares)
+        return score, posed_for(chunks, parameters.bases)
 
     @as_guest
     @torch.no_grad()
@@ -132,7 +156,12 @@ class TemplateMixture(FindingMixture):
             means = self.means.cpu()[chosen]
             samples = sampling.blend_with_means(patches, means, templates, wanted, extractor)
         else:
-            samples = sampling.project(extractor(patches), templates[:, None], wanted[:, None])
+            bases = self.get_parameters().orthonormal_bases.cpu()[chosen]
+            maps = extractor(patches)
+            if self.poses.circle:
+                mask = disc(self.size)
+                maps = (maps - maps[..., mask].mean((1, 2))[:, None, None, None]) * mask
+            samples = sampling.project(maps, bases, self._along(chosen, wanted, generator))
             samples = extractor.resize.lift(patches, samples) if extractor.resize else samples
         if self.null is not None:  # standardized, its samples are the background's
             is_null = torch.rand(n, 1, 1, 1, generator=generator) < self.null[0].cpu()
@@ -144,6 +173,32 @@ class TemplateMixture(FindingMixture):
         chosen = torch.multinomial(self.weights.cpu().double(), n, True, generator=generator)
         return chosen, sampling.draw_correlations(self.rates.cpu()[chosen], generator)
 
+    def _along(self, chosen: Tensor, first: Tensor, generator: torch.Generator) -> Tensor:
+        """(n, R) correlations with every direction."""
+        if self.spreads is None or self.direction_sigmas is None:
+            return first[:, None]
+        seen = disc(self.size).double().mean() if self.poses.circle else 1
+        deviations = (self.spreads * self.direction_sigmas).cpu().double() / seen**0.5
+        return sampling.draw_in_ball(first, self.rates.cpu()[chosen], deviations[chosen], generator)
+
+    @property
+    def direction_pictures(self) -> Tensor:
+        """(M, up to 8, C, H, W) each component's picture, and then those of its directions."""
+        rest = self.directions if self.means is None else self.direction_means
+        first = self.pictures.detach()[:, None]
+        return (
+            first if rest is None else torch.cat([first, rest.detach()], 1)[:, :PICTURED_DIRECTIONS]
+        )
+
+    def picture(self) -> Image.Image:
+        """A subspace has a row: its template, and then its directions."""
+        if self.rank == 1:
+            return super().picture()
+        count = (rows := self.direction_pictures).shape[1]
+        more = [f"direction {number}" for number in range(1, count)]
+        captions = [text for own in self.captions() for text in (own, *more)]
+        return image_grid(rows.flatten(0, 1), captions, count, fixed=True)
+
     @property
     def pictures(self) -> Tensor:
         return self.templates if self.means is None else self.means
@@ -154,20 +209,42 @@ class TemplateMixture(FindingMixture):
         return [f"{number}: {share:.0%}" for number, share in enumerate(shares.tolist())]
 
     @torch.no_grad()
-    def describe_(self, patches: Patches) -> None:
-        """Keep the ``means`` of the patches that the model was fitted to."""
-        if self.means is not None:
-            aligned, templates = self._aligned(patches.some(PICTURED_PATCHES))
-            members = one_hot(templates, len(self.templates)).T.to(aligned)
-            sums = members @ standardize(aligned).flatten(1)
-            self.means.copy_(standardize(sums.view_as(self.means)))
+    def describe_(self, patches: Patches, chunks: Chunks) -> None:
+        """Keep the ``means`` of the patches that the model was fitted to, which ``chunks`` hold."""
+        if self.means is None:
+            return
+        some = patches.spread(PICTURED_PATCHES * (4 if self.is_viewed else 1))
+        chunks = chunks.select(some)
+        best = best_matches(*self.scoring(self.get_parameters(), chunks), chunks)
+        aligned = self._cut(patches.select(some), best).to(self.score_dtype)
+        members, rows = (
+            one_hot(best.template, len(self.templates)).T.to(aligned),
+            standardize(aligned),
+        )
+        self.means.copy_(standardize((members @ rows.flatten(1)).view_as(self.means)))
+        if self.direction_means is not None:
+            # Features cannot be turned back into pixels, so the pixels' own directions are shown.
+            count = self.direction_means.shape[1] + 1
+            bases = subspaces(rows, best.template, len(self.templates), count)
+            self.direction_means.copy_(bases[:, 1:])
 
-    def _aligned(
-        self, patches: Patches, chunk_size: int | None = None, memory: Memory | None = None
-    ) -> tuple[Tensor, Tensor]:
-        with torch.no_grad():
-            best = best_matches(*self.pipeline(patches, chunk_size, memory))
+    @torch.no_grad()
+    def _best(self, patches: Patches, chunk_size: int | None, memory: Memory | None) -> Matches:
+        """With places in the front end's cells."""
+        score, posed, chunks = self.pipeline(patches, chunk_size, memory)
+        best = best_matches(score, posed, chunks)
+        if not self.poses.refine:
+            return best
+        pixel, pictures = (
+            (self.extractor.stride, self.pictures) if self.is_viewed else (1, self.templates)
+        )
+        step = max(pixel / 2, 1) * (chunks.step if isinstance(chunks, Steered) else 1)
+        best = best.zoomed(zoom := best.x.new_full((1, 2), pixel))
+        return refined(best, best.template, pictures, chunks.patches, self.poses, step).zoomed(
+            1 / zoom
+        )
+
+    def _cut(self, patches: Patches, best: Matches) -> Tensor:
         where = best.zoomed(best.x.new_full((1, 2), self.extractor.stride))
         resized = patches.map(self.resize) if self.resize else patches
-        cuts = cut_at(resized, where, self.extractor.pixels(self.size))[:, 0]
-        return cuts.to(best.log_ratio.dtype), best.template
+        return cut_at(resized, where, self.extractor.pixels(self.size))[:, 0]

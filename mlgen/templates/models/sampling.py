@@ -13,7 +13,7 @@ from mlgen.templates.front_ends.extractor import Extractor
 from mlgen.templates.sphere import standardize
 
 MAX_SAMPLE_NUMBERS = 2**26
-BLENDS = 16
+BLENDS, MOST_ATTEMPTS = 16, 200
 
 
 def draw_backgrounds(
@@ -30,6 +30,20 @@ def draw_correlations(rates: Tensor, generator: torch.Generator) -> Tensor:
     rates = rates.double()
     uniform = torch.rand(rates.shape, generator=generator, dtype=torch.float64)
     return (1 + torch.log1p(uniform * torch.expm1(-2 * rates)) / rates).clamp(-1, 1)
+
+
+def draw_in_ball(
+    first: Tensor, rates: Tensor, deviations: Tensor, generator: torch.Generator
+) -> Tensor:
+    """(n, R) a subspace's correlations. Draws that no unit vector can have are made again."""
+    drawn = torch.cat([first[:, None], torch.ones_like(deviations)], 1)
+    for attempt in range(MOST_ATTEMPTS):
+        if not (again := drawn.norm(dim=1) >= 1).any():
+            break
+        noise = torch.randn(deviations[again].shape, generator=generator, dtype=torch.float64)
+        first = draw_correlations(rates[again], generator) if attempt else first
+        drawn[again] = torch.cat([first[:, None], noise * deviations[again]], 1)
+    return drawn / drawn.norm(dim=1, keepdim=True).clamp(min=1)
 
 
 def project(patches: Tensor, templates: Tensor, correlations: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """What a mixture holds: its parts, its parameters, and their plain values for a checkpoint."""
 
 import copy
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, fields
 from typing import Any, Self
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from mlgen.core.errors import InputError, check_range
-from mlgen.core.images.patches import Size
+from mlgen.core.images.patches import Size, format_size
 from mlgen.templates.front_ends.colour_gradients import ColourGradients
+from mlgen.templates.front_ends.embedding import Embedding
 from mlgen.templates.front_ends.extractor import Extractor
 from mlgen.templates.front_ends.gradients import Gradients
 from mlgen.templates.front_ends.pretrained import Pretrained
@@ -18,15 +20,20 @@ from mlgen.templates.front_ends.projection import Projection
 from mlgen.templates.front_ends.resizing import Downsample, Resize
 from mlgen.templates.models.template_model import TemplateModel
 from mlgen.templates.models.upgrades import upgrade_tensors, upgraded_config
+from mlgen.templates.poses.circle import angles_for, band_of
 from mlgen.templates.poses.table import Poses
 from mlgen.templates.poses.warps import Warps
 from mlgen.templates.scanning.calibration import Calibration
 from mlgen.templates.scoring.parameters import Parameters
+from mlgen.templates.sphere import standardize
 
 # Those that a checkpoint can name.
 FRONT_ENDS: dict[str, Any] = {kind.name: kind for kind in (Gradients, ColourGradients, Pretrained)}
 RESIZES = {kind.name: kind for kind in (Resize, Downsample)}
 OWN = "own"
+MAX_RANK, PICTURED_DIRECTIONS = 64, 8
+CIRCLE_SIDES = (8, 128)
+MOST_VIEWS = 32  # angles, where each costs a pass through the front end
 
 
 class StoredMixture(TemplateModel):
@@ -38,6 +45,10 @@ class StoredMixture(TemplateModel):
         sigmas: (M,) the deviation of each template's correlation with the background.
         scale_priors, rotation_priors: (M, scales) and (M, rotations) probabilities.
         mirror_priors: (M, 2), or None without ``Poses(mirror=True)``.
+        directions: at a rank above 1, the (M, R - 1, C, h, w) parameter of further directions.
+        direction_sigmas, spreads: (M, R - 1) their deviations under the background, and how many
+            times wider those are under their component.
+        direction_means: with a front end, how the pixels change along the first few of them.
         null: the variance component, or None. ``weights`` share what its own weight leaves.
         means: with a front end, (M, C, H, W) the mean of each template's aligned training patches.
         patch_size: of the smallest training patch; without shifts, the one size that is scored.
@@ -54,6 +65,11 @@ class StoredMixture(TemplateModel):
     rotation_priors: Tensor
     null: Tensor | None
     means: Tensor | None
+    directions: nn.Parameter | None
+    direction_sigmas: Tensor | None
+    spreads: Tensor | None
+    direction_means: Tensor | None
+    embedding: Embedding | None
 
     def __init__(
         self,
@@ -66,6 +82,7 @@ class StoredMixture(TemplateModel):
         one_sided: bool = True,
         resize: Resize | None = None,
         projection: Projection | None = None,
+        rank: int = 1,
     ) -> None:
         if isinstance(front_end, Resize):
             front_end, resize = None, front_end
@@ -77,9 +94,11 @@ class StoredMixture(TemplateModel):
         super().__init__(n_templates, size, extractor.channels, depth, one_sided)
         self.front_end, self.resize, self.poses = front_end, resize, poses or Poses()
         self.projection = projection
-        self.warps = Warps.build(self.size, self.poses)
-        self.warps.check(n_templates * depth)
-        extractor.check_warps(self.poses.warps)
+        self.register_module("embedding", None)
+        self._set_poses(self.poses)
+        self._check_shape(rank, variance)
+        if not self.is_viewed:
+            extractor.check_warps(self.poses.warps)
         window = extractor.pixels(self.size)
         self.patch_size: Size = resize.resolution if resize else window
         self.box_size: tuple[float, float] = window
@@ -87,14 +106,59 @@ class StoredMixture(TemplateModel):
         self.held_out: list[float] = []
         self.fitted: dict[str, Any] | None = None
 
-        initial = vars(Parameters.initial(self.templates.detach(), self.poses))
+        bases = self.templates.detach()[:, None]
+        if rank > 1:
+            bases = torch.cat(
+                [bases, standardize(torch.randn(n_templates, rank - 1, *bases.shape[2:]))], 1
+            )
+        initial = vars(Parameters.initial(bases, self.poses)).copy()
+        rest = initial.pop("directions")
+        self.register_parameter("directions", None if rest is None else nn.Parameter(rest.clone()))
         means = None if extractor.is_linear else torch.zeros(n_templates, self.channels, *window)
         initial = initial | {"null": torch.tensor([0.5, 1, 0, 1]) if variance else None}
         for name, value in list(initial.items())[1:]:  # all but the templates
             self.register_buffer(name, value)
         self.register_buffer("means", means)
+        shown = min(rank, PICTURED_DIRECTIONS) - 1
+        more = means[:, None].repeat(1, shown, 1, 1, 1) if means is not None and shown else None
+        self.register_buffer("direction_means", more)
         if not extractor.is_linear:
             self.to(extractor.like.device, extractor.like.dtype)
+
+    @property
+    def rank(self) -> int:
+        return 1 if self.directions is None else 1 + self.directions.shape[1]
+
+    @property
+    def is_viewed(self) -> bool:
+        """Whether patches are warped before the front end, in place of templates after it."""
+        return self.poses.circle and self.front_end is not None
+
+    def _set_poses(self, poses: Poses) -> None:
+        """``warps`` are those that are left to the templates."""
+        self.poses, side = poses, min(self.extractor.pixels(self.size))
+        if self.is_viewed:
+            self.poses, poses = poses.with_angles(min(MOST_VIEWS, 4 * math.ceil(side / 4))), Poses()
+        elif poses.circle:
+            self.poses = poses.with_angles(angles_for(band_of(side)))
+            poses = Poses(poses.scales, mirror=poses.mirror)
+        self.warps = Warps.build(self.size, poses)
+
+    def _check_shape(self, rank: int, variance: bool) -> None:
+        count, depth = self.templates.shape[:2]
+        check_range("rank", rank, 1, max(1, min(MAX_RANK, self.templates[0].numel() // 4)))
+        self.warps.check(count * depth * rank)
+        if rank > 1 and self.poses.overhang:
+            raise InputError("a `rank` above 1 cannot reach past a patch's edge; give `overhang=0`")
+        if variance and (rank > 1 or self.poses.circle):
+            raise InputError("`variance` does not work with a `rank` above 1, or with `circle`")
+        least, most = (4, math.inf) if self.is_viewed else CIRCLE_SIDES
+        fits = least <= self.size[0] * min(1, *self.poses.scales) and self.size[0] <= most
+        if self.poses.circle and not (self.size[0] == self.size[1] and fits):
+            raise InputError(
+                f"`circle` takes square templates of {least} to {most} cells, and "
+                f"not {format_size(self.size)}; set `size`, or shrink the patches with `resolution`"
+            )
 
     @property
     def extractor(self) -> Extractor:
@@ -125,6 +189,7 @@ class StoredMixture(TemplateModel):
             if self.front_end is None
             else {"name": name, "class": kind.__name__, "arguments": arguments},
             "resize": resize and {"name": resize.name, "resolution": resize.resolution},
+            "rank": self.rank,
             "variance": self.null is not None,
             "patch_size": self.patch_size,
             "box_size": tuple(map(float, self.box_size)),
@@ -141,7 +206,7 @@ class StoredMixture(TemplateModel):
             raise InputError(f"the saved model's front end is {name}; give this one the same")
         self.resize = _resize_from(config) or self.resize
         if (poses := Poses(**config["poses"])) != self.poses:
-            self.poses, self.warps = poses, Warps.build(self.size, poses)
+            self._set_poses(poses)
         self.patch_size, self.box_size = tuple(config["patch_size"]), tuple(config["box_size"])
         if (saved := config["calibration"]) is not None:
             saved = Calibration(
@@ -165,9 +230,13 @@ class StoredMixture(TemplateModel):
 
     @classmethod
     def _shaped_by(cls, config: dict[str, Any], front_end: nn.Module | None) -> Self:
+        return cls(**cls._settings_of(config), front_end=front_end)
+
+    @classmethod
+    def _settings_of(cls, config: dict[str, Any]) -> dict[str, Any]:
         plain = {k: config[k] for k in ("n_templates", "size", "channels", "variance", "one_sided")}
-        poses, resize = Poses(**config["poses"]), _resize_from(config)
-        return cls(**plain, poses=poses, front_end=front_end, resize=resize)
+        parts = {"poses": Poses(**config["poses"]), "resize": _resize_from(config)}
+        return plain | parts | {"rank": config.get("rank", 1)}
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         upgrade_tensors(state, prefix)

@@ -1,15 +1,18 @@
-"""A mixture's stored data from before format version 3, in today's form.
+"""A mixture's stored data from before format version 4, in today's form.
 
 Checkpoints and bare ``state_dict``s both pass through here.
 """
 
 from typing import Any
 
+OLD_POSES = {"refine": False, "paper_scales": True}
 RENAMED = {"gradient_mean": "front_end.mean", "whitening": "front_end.whitening"}
 
 
 def upgraded_config(config: dict[str, Any]) -> dict[str, Any]:
-    """Resizing used to be a part of the front end, and ``channels`` those of the templates."""
+    if "refine" not in config["poses"]:
+        config = config | {"poses": config["poses"] | OLD_POSES}
+    # Resizing used to be a part of the front end, and ``channels`` those of the templates.
     if "resize" in config:
         return config
     old, new = config["front_end"], config | {"front_end": None, "resize": None}

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from itertools import product
+from dataclasses import dataclass, replace
+from itertools import pairwise, product
 
 import torch
 from torch import Tensor
 
-from mlgen.core.errors import InputError
+from mlgen.core.errors import InputError, check_range
 
 SCALE_RANGE = (0.25, 4.0)
 MAX_WARPS = 1024
@@ -27,6 +27,13 @@ class Poses:
         tidy: whether angles that are the same turn, such as -180 and 180, count once, and
             whether, with shifts, a template that is turned on its side lands on whole pixels.
         mirror: whether a template may also be flipped from left to right, before it is turned.
+        circle: every angle and small shifts, on the disc that fills a square template. The model
+            fills in ``rotations``, more finely for a larger template.
+        max_shift: under ``circle`` and for clusters, how far a centre may lie from the patch's, as
+            a share of the template's side.
+        refine: whether ``match`` and ``align`` look between the grid's steps.
+        paper_scales: a larger scale covers more pixels and so weighs more, as in the paper.
+            Otherwise all scales are compared on the pixels that the smallest covers.
     """
 
     scales: Sequence[float] = (1.0,)
@@ -35,6 +42,10 @@ class Poses:
     overhang: int = 0
     tidy: bool = True
     mirror: bool = False
+    circle: bool = False
+    max_shift: float = 0.09
+    refine: bool = True
+    paper_scales: bool = False
 
     def __post_init__(self) -> None:
         for key in ("scales", "rotations"):
@@ -47,17 +58,35 @@ class Poses:
         low, high = SCALE_RANGE
         if not all(low <= scale <= high for scale in self.scales):
             raise InputError(f"`scales={list(self.scales)}`: keep them from {low} to {high}")
-        if math.prod(map(len, self.axes)) > MAX_WARPS:
+        if math.prod(map(len, self.axes)) > MAX_WARPS * (1 + 3 * self.circle):
             raise InputError(f"`scales` and `rotations` make over {MAX_WARPS} warps; give fewer")
         if self.overhang < 0 or self.overhang != int(self.overhang):
             raise InputError(f"`overhang={self.overhang}`: give a whole number, 0 or more")
-        vars(self).update(shifts=bool(self.shifts), mirror=bool(self.mirror))
+        check_range("max_shift", self.max_shift, 0, 0.25)
+        if self.circle and (self.overhang or self.paper_scales):
+            raise InputError("`circle` has its own shifts, and no `overhang` or `paper_scales`")
+        vars(self).update(shifts=bool(self.shifts or self.circle), mirror=bool(self.mirror))
         vars(self).update(overhang=int(self.overhang))
 
     @classmethod
     def nose(cls) -> "Poses":
         """The scales and rotations of the paper's section 4.3, with all shifts."""
         return cls(scales=(0.83, 1.0, 1.17), rotations=(-6.7, 0.0, 6.7), shifts=True, overhang=1)
+
+    def with_angles(self, count: int) -> "Poses":
+        """A circle with so many steps, unless its rotations were given."""
+        if not self.circle or self.rotations != (0,):
+            return self
+        return replace(self, rotations=[180 - (180 - 360 * n / count) % 360 for n in range(count)])
+
+    @property
+    def steps(self) -> tuple[float, float]:
+        """The widest gaps between log scales and between rotations. One value alone has none."""
+        turns = sorted(angle % 360 for angle in self.rotations)
+        gaps = sorted(b - a for a, b in pairwise([*turns, turns[0] + 360]))[:-1]
+        ratios = [math.log(b / a) for a, b in pairwise(sorted(self.scales))]
+        # Quarter turns are no grid over the angles between them.
+        return max(ratios, default=0), max((gap for gap in gaps if gap < 90), default=0)
 
     @property
     def axes(self) -> Axes:

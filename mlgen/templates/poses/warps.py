@@ -19,6 +19,8 @@ MAX_TEMPLATE_PIXELS = 256 * 256
 MAX_WARPED_PIXELS = 2**24
 MAX_POSED_NUMBERS = 2**25
 FLAT_WARP_ENERGY = 1e-20
+# Of a template's side. Where the common pixels show less, more are seen, and each counts for less.
+LEAST_SEEN = 2 / 3
 BILINEAR, BORDER = 0, 1  # as ATen numbers its modes
 
 
@@ -27,6 +29,8 @@ class Warps:
     """A pose set's warps, drawn on one canvas that shares the template's centre.
 
     A canvas pixel is in a warp's support when its centre falls inside the warped rectangle.
+    Unless ``paper_scales`` is set, that is the rectangle of the smallest scale, so that no scale
+    gains by covering more.
     """
 
     size: Size
@@ -34,6 +38,7 @@ class Warps:
     boxes: list[Size]  # of each support; centred on the canvas, or half a pixel before that
     grid: Tensor  # (V, canvas height, canvas width, 2): positions in the template, from -1 to 1
     support: Tensor  # (V, canvas height, canvas width), float64
+    shares: Tensor  # (V,) of a support's pixels, that count as evidence
 
     @classmethod
     def build(cls, size: Size, poses: Poses) -> "Warps":
@@ -58,12 +63,20 @@ class Warps:
         offsets[..., 0] *= (1 - 2 * mirrored)[:, None, None]
         half = offsets.new_tensor(size[::-1]) / 2
         support = (offsets.abs() < half - 1e-6).all(-1)
+        shares = torch.ones_like(scales)
+        if not poses.paper_scales and len(poses.scales) > 1:
+            seen = scales.min() / scales
+            common, support = (
+                (offsets.abs() < half * part[:, None, None, None] - 1e-6).all(-1)
+                for part in (seen, seen.clamp(min=LEAST_SEEN))
+            )
+            shares = common.sum((1, 2)) / support.sum((1, 2)).clamp(min=1).double()
         heights, widths = support.any(2).sum(1).tolist(), support.any(1).sum(1).tolist()
         top, left = (canvas[0] - max(heights)) // 2, (canvas[1] - max(widths)) // 2
         tight = (slice(None), slice(top, canvas[0] - top), slice(left, canvas[1] - left))
         boxes = list(zip(heights, widths, strict=True))
         grid = geometry.normalize_pixel_coordinates((offsets + half - 0.5)[tight], *size)
-        return cls(size, poses, boxes, grid, support[tight].double())
+        return cls(size, poses, boxes, grid, support[tight].double(), shares)
 
     @property
     def canvas(self) -> Size:
@@ -89,7 +102,8 @@ class Warps:
             )
 
     def to(self, device: torch.device) -> "Warps":
-        return replace(self, grid=self.grid.to(device), support=self.support.to(device))
+        grid, support, shares = (t.to(device) for t in (self.grid, self.support, self.shares))
+        return replace(self, grid=grid, support=support, shares=shares)
 
     def __call__(self, templates: Tensor) -> Tensor:
         """Warp (M, C, h, w) templates to (V, M, C, *canvas), in float64.
@@ -146,7 +160,9 @@ def default_template_size(smallest: Size, poses: Poses) -> Size:
 
     With shifts it is at most four fifths of the patch, which leaves it room to move.
     """
-    longest = max(smallest)
+    if poses.circle:
+        return min(smallest), min(smallest)
+    longest, poses = max(smallest), replace(poses, paper_scales=True)
     room = [side + 2 * poses.overhang for side in smallest]
     for length in range(round(0.8 * longest) if poses.shifts else longest, 2, -1):
         height, width = (max(2, round(side * length / longest)) for side in smallest)

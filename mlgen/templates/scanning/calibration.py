@@ -21,7 +21,7 @@ from mlgen.templates.scanning.views import View
 MAX_PHOTOGRAPHS = 48
 PIXELS = 4_000_000  # in all, at the resolution that the templates see at scale 1
 LOWEST = -10.0  # about the log ratio of a correlation of 0
-GAP_BLUR, LEAST_BLUR = 0.1, 0.04
+GAP_BLUR, LEAST_BLUR = 0.17, 0.05
 HEADROOM = 1.2
 WIDE_GAP = 0.15
 THINGS = 20  # that are taken to be among such false alarms
@@ -108,7 +108,8 @@ def best_threshold(ranking: Ranking) -> float:
     rival = levels[~hits][:3].mean() if not hits.all() else typical / 2
     blur = (GAP_BLUR * (typical - rival)).clamp(min=LEAST_BLUR * typical + 1e-6)
     candidates = torch.linspace(0, float(levels.max()), 400, dtype=torch.float64)
-    passed = ((levels - candidates[:, None]) / blur).sigmoid() * weights
+    # A heavier tail would let the thousands of poor boxes outweigh the few good ones.
+    passed = torch.special.ndtr((levels - candidates[:, None]) / blur) * weights
     f1 = 2 * passed[:, hits].sum(1) / (passed.sum(1) + ranking.n_true)
     return float(candidates[f1.argmax()] ** 2 + LOWEST)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from mlgen.core.boxes import DEFAULT_LABEL
 from mlgen.core.errors import InputError
 from mlgen.core.images.pictures import as_picture, encoded
-from mlgen.core.images.resizing import resize
+from mlgen.templates.scanning.views import View
 
 MAX_DRAWN = 5000
 COLOURS = ("lime", "cyan", "yellow", "magenta", "deepskyblue", "white")
@@ -28,10 +28,10 @@ class Preview(NamedTuple):
     def of(cls, image: Tensor, side: int) -> "Preview":
         """From ``as_image``, with at most ``side`` pixels along a side."""
         zoom = min(1.0, side / max(image.shape[1:]))
-        size = [max(1, round(length * zoom)) for length in image.shape[1:]]
         shown = image if len(image) in (1, 3) else image.mean(0, keepdim=True)
-        small = resize(shown.clamp(0, 1).nan_to_num_(0)[None], size, dtype=torch.float32)[0]
-        return cls(encoded(as_picture(small), "jpeg", quality=90), zoom)
+        if zoom < 1:
+            shown = View.of(shown.clamp(0, 1).nan_to_num_(0), (zoom, zoom)).pixels
+        return cls(encoded(as_picture(shown, missing=0), "jpeg", quality=90), zoom)
 
 
 @dataclass(frozen=True)

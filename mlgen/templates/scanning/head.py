@@ -1,5 +1,6 @@
 """What a detector knows beyond its templates: their classes and poses, and how to draw a box."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -24,6 +25,8 @@ class BoxHead(nn.Module):
         intercepts: (M, 4) for the same.
         size_priors: (K, 2) the mean and deviation of a class's log scale.
         ranges: (M, scales) whether a template's class is looked for at each.
+        bases: one scale at which the front end runs, and the ratio to the next. With None it runs
+            at every scale.
         icons: (K, C + 1, h, w) each class's crop with its opacity, if near copies are wanted.
     """
 
@@ -44,10 +47,12 @@ class BoxHead(nn.Module):
         count: int,
         numbers: int,
         icon: Sequence[int] | None = None,
+        bases: Sequence[float] | None = None,
     ) -> None:
         super().__init__()
         self.labels, self.scales, self.size, kinds = list(labels), list(scales), size, len(labels)
-        self.arguments = self.labels, self.scales, size, count, numbers, icon
+        self.arguments = self.labels, self.scales, size, count, numbers, icon, bases
+        self.bases = bases
         shapes = {"turns": (count, 2), "shapes": (count, 4), "intercepts": (count, 4)}
         shapes |= {"size_priors": (kinds, 2), "ranges": (count, len(scales))}
         for name, shape in shapes.items():
@@ -61,12 +66,16 @@ class BoxHead(nn.Module):
         ends = self.classes.bincount(minlength=len(self.labels)).cumsum(0).tolist()
         return list(map(slice, [0, *ends], ends))
 
+    def base_of(self, scale: float) -> float:
+        """The scale whose feature maps are resampled for this one."""
+        return base_of(scale, self.bases)
+
     def table(self) -> PoseTable:
         ones = torch.ones_like(self.ranges[:, :1]).float()
         return PoseTable((self.scales, (0.0,), (False,)), [self.ranges.float(), ones, ones], True)
 
     def refined(
-        self, kind: int, template: Tensor, windows: Tensor, scale: float
+        self, kind: int, template: Tensor, windows: Tensor, scale: Tensor
     ) -> tuple[Tensor, ...]:
         """For (n, C, h, w) windows: shifts, upright and own sizes, scales, and their log priors."""
         change = standardize(windows).flatten(1) @ self.regressors[kind].float().T
@@ -93,6 +102,14 @@ class BoxHead(nn.Module):
         )
         vertex = 0.5 * (after - before) / (2 * at - before - after).clamp(min=1e-9)
         return angles[best] + step * vertex, mirrored[best]
+
+
+def base_of(scale: float, bases: Sequence[float] | None) -> float:
+    if bases is None:
+        return scale
+    first, ratio = bases
+    base = first * ratio ** round(math.log(scale / first, ratio))
+    return scale if math.isclose(scale, base) else base
 
 
 def diagonals(sizes: Tensor) -> Tensor:

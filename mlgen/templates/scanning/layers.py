@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mlgen.core.images.forms import Reader
-from mlgen.core.images.outliers import bad_pixels, filled, ordinary_range
+from mlgen.core.images.outliers import bad_pixels, filled, ordinary_range, plain_range
 from mlgen.core.images.ranges import stretch
 
 WILD = 2.0  # ordinary ranges from the middle of that range
@@ -26,14 +26,26 @@ class Layer:
     spoiled: Tensor | None = None  # and none of these, which have been filled in
 
 
-def as_image(pixels: Any, name: str, channels: int = 1) -> Tensor:
-    """(C, H, W) float32 on the CPU, with its ordinary values from 0 to 1, and NaN where missing."""
+def as_image(
+    pixels: Any, name: str, channels: int = 1, extent: tuple[float, float] | None = None
+) -> Tensor:
+    """(C, H, W) float32 on the CPU, with its ordinary values from 0 to 1, and NaN where missing.
+
+    ``extent`` gives the values that become 0 and 1, for a block of a larger image.
+    """
     given = Reader(channels).image(pixels, name).detach().cpu()
-    low, high = ordinary_range(given.numpy()[:, ~bad_pixels(given.numpy())])
-    # The offset goes first, so that it costs no precision.
+    # In a wide dtype the offset goes first, so that it costs no precision.
     is_wide = given.itemsize > 2 and given.dtype != torch.float32
-    image = stretch(given.to(torch.float64 if is_wide else torch.float32), low, high - low)
-    return image.clamp_(-LARGEST, LARGEST).float().masked_fill_(~given.isfinite(), torch.nan)
+    image = given.to(
+        torch.float64 if is_wide else torch.float32, memory_format=torch.contiguous_format
+    )
+    if plain := plain_range(pixels := image.contiguous().numpy()):
+        low, high = extent or plain
+        return (image - low).div_(high - low).float().contiguous()
+    bad = bad_pixels(pixels)
+    low, high = extent or ordinary_range(pixels[:, ~bad] if bad.any() else pixels)
+    image = stretch(image, low, high - low).clamp_(-LARGEST, LARGEST).float().contiguous()
+    return image.masked_fill_(~given.isfinite(), torch.nan) if bad.any() else image
 
 
 def layers_of(image: Tensor) -> Iterator[Layer]:

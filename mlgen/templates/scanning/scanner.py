@@ -1,27 +1,29 @@
 """Scoring every window of an image, and keeping the peaks."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from functools import lru_cache, partial, reduce
+from itertools import chain, compress
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from mlgen.core.boxes import DEFAULT_LABEL, areas
+from mlgen.core.boxes import DEFAULT_LABEL
 from mlgen.core.devices import upload
 from mlgen.core.errors import InputError
 from mlgen.core.guest import as_guest
 from mlgen.templates.front_ends.extractor import Extractor
 from mlgen.templates.poses.table import PoseTable
-from mlgen.templates.scanning.copies import CHECKED, LEAST, gain_of, matched
+from mlgen.templates.scanning.boxing import COLUMNS, Peaks, Sighting, boxed, detections_of
 from mlgen.templates.scanning.detections import Detections
-from mlgen.templates.scanning.head import BoxHead, turned
+from mlgen.templates.scanning.head import BoxHead
 from mlgen.templates.scanning.layers import layers_of
 from mlgen.templates.scanning.scan import Scan
 from mlgen.templates.scanning.suppression import least_voter, suppress
-from mlgen.templates.scanning.tiles import Tile, tiles_of
+from mlgen.templates.scanning.tiles import Tile, Tiler
 from mlgen.templates.scanning.views import View
 from mlgen.templates.scoring.correlator import Correlator, group_size
 from mlgen.templates.scoring.parameters import Parameters
@@ -31,19 +33,8 @@ MAX_VIEW_PIXELS = 2**33
 NOISE_DEVIATION = 0.1  # maps that vary less than this on noise have a smaller range than pixels
 OVERLAP, DETECTOR_OVERLAP = 0.2, 0.3
 OVERHANG = 0.3  # of a detector's window, so that it finds things that an edge cuts
-LEAST_SHOWN = 0.35  # of a box's area, for it to count as in the image
+BOXED_AT_ONCE = 1024
 PEAKS_PER_BOX = 40  # that are kept when only the best boxes are wanted
-
-
-class Peaks(NamedTuple):
-    """Local maxima of one class's score in a tile."""
-
-    kind: int
-    y: Tensor
-    x: Tensor
-    log_ratio: Tensor
-    correlations: Tensor  # (the class's templates, n)
-    template: Tensor
 
 
 @dataclass
@@ -59,12 +50,23 @@ class Scanner:
 
     def __post_init__(self) -> None:
         templates, extractor = self.parameters.templates, self.extractor
+        bases = self.parameters.orthonormal_bases
+        self.rank = bases.shape[1]
         reach = 1 if extractor.is_linear or self.head else float(extractor.probe().std())
-        self.correlator = Correlator(templates, reach=min(1, reach / NOISE_DEVIATION))
+        self.correlator = Correlator(
+            bases.flatten(0, 1), None, min(1, reach / NOISE_DEVIATION), bool(self.head)
+        )
         self.window, self.device = extractor.pixels(self.correlator.size), templates.device
         self.count = templates.new_tensor(templates[0].numel())
         self.log_prior = window_log_priors(self.count, torch.ones_like(self.count))
         self.members = self.head.members() if self.head else [slice(0, len(templates))]
+        # Templates that score alike can be compared by their products.
+        numbers = torch.stack(
+            [self.parameters.weights, self.parameters.rates, self.parameters.sigmas], 1
+        ).cpu()
+        self.are_alike = [
+            bool(self.head and (numbers[own] == numbers[own][0]).all()) for own in self.members
+        ]
         self.labels = tuple(self.head.labels) if self.head else (DEFAULT_LABEL,)
 
     def zoom(self, scale: float = 1.0) -> tuple[float, float]:
@@ -74,6 +76,11 @@ class Scanner:
         areas = (math.prod(self.zoom(pose[0])) for pose in scan.table(self.trained).rows)
         return sum(areas) / self.extractor.stride**2
 
+    def overlap(self, scan: Scan) -> float:
+        return (
+            (DETECTOR_OVERLAP if self.head else OVERLAP) if scan.overlap is None else scan.overlap
+        )
+
     def score(self, scan: Scan) -> Score:
         # Under the paper's score, a photographic negative would be as good as the thing itself.
         return Score.of(self.parameters, scan.table(self.trained), lowest_correlation(True))
@@ -82,17 +89,25 @@ class Scanner:
     @torch.no_grad()
     def tiles(self, image: Tensor, scan: Scan) -> Iterator[Tile]:
         """Of an image from ``as_image``."""
-        table, overhang = scan.table(self.trained), OVERHANG if self.head else 0
+        table = scan.table(self.trained)
         if image[0].numel() * math.prod(self.zoom(table.axes[0][0])) > MAX_VIEW_PIXELS:
             raise InputError("the image is too large for such small boxes; raise `min_scale`")
+        passes: dict[tuple[float, ...], dict[int, float]] = defaultdict(dict)
+        for row, (scale, *turn) in compress(enumerate(table.rows), table.priors.any(1).tolist()):
+            base = self.head.base_of(scale) if self.head else scale
+            passes[base, *turn][row] = scale / base
+        tiler = Tiler(self.extractor, self.correlator.size, OVERHANG if self.head else 0, scan.tile)
         for layer in layers_of(image):
-            at_zoom = lru_cache(1)(partial(View.of, upload(layer.pixels, self.device)))
-            for row, (scale, angle, flip) in enumerate(table.rows):
-                if table.priors[row].any():
-                    view = replace(at_zoom(self.zoom(scale)), rotation=angle, mirrored=bool(flip))
-                    yield from tiles_of(
-                        layer, view, row, self.extractor, self.correlator.size, scan.tile, overhang
+            pixels = upload(layer.pixels, self.device)
+            at_zoom = lru_cache(1)(partial(View.of, pixels))
+            for (base, angle, flip), growths in passes.items():
+                if self.head and self.head.bases and not (angle or flip):
+                    view = View(
+                        pixels, (image.shape[1], image.shape[2]), self.zoom(base), is_whole=True
                     )
+                else:
+                    view = replace(at_zoom(self.zoom(base)), rotation=angle, mirrored=bool(flip))
+                yield from tiler(layer, view, growths)
 
     @as_guest
     @torch.no_grad()
@@ -115,48 +130,51 @@ class Scanner:
         least = (least_voter(thresholds) if self.head else thresholds).tolist()
         score, rows, tried = self.score(scan), scan.table(self.trained).rows, 0
         most = top_k and PEAKS_PER_BOX * max(top_k, 10)
-        parts = [torch.zeros(0, 13, dtype=torch.float64)]
-        for tile in self.tiles(image, scan) if tiles is None else tiles:
-            parts += [
-                self._boxes(tile, peaks, rows[tile.pose][0])
-                for peaks in self.peaks(tile, score, least, most)
-            ]
-            tried += tile.count
+
+        def sightings() -> Iterator[Sighting]:
+            nonlocal tried
+            for tile in self.tiles(image, scan) if tiles is None else tiles:
+                tried += tile.count
+                for peaks in self.peaks(tile, score, least, most):
+                    yield self._sighting(tile, peaks, rows[tile.pose][0])
+
+        parts = [torch.zeros(0, COLUMNS, dtype=torch.float64)]
+        for part in self._rows(sightings()):
+            parts.append(part)
             if most and sum(map(len, parts)) > 2 * most:
                 parts = [(joined := torch.cat(parts))[joined[:, 0].topk(most).indices]]
-        every = self._detections(torch.cat(parts), image.shape[1:])[:most]
-        overlap = (
-            (DETECTOR_OVERLAP if self.head else OVERLAP) if scan.overlap is None else scan.overlap
-        )
+        every = detections_of(torch.cat(parts), image.shape[1:], self.labels)[:most]
         wanted = every.log_ratio > thresholds[every.label]
         wanted &= every.correlation > self.least_correlation
-        found = suppress(every, wanted, overlap, top_k or math.inf, votes=self.head is not None)
+        found = suppress(
+            every, wanted, self.overlap(scan), top_k or math.inf, votes=self.head is not None
+        )
         return replace(found, nearest=None if len(found) else every[:1]), tried
 
     def peaks(
         self, tile: Tile, score: Score, least: Sequence[float], most: int | None
     ) -> Iterator[Peaks]:
         """For each class, up to ``most`` that may be above its ``least``, and always the best."""
-        correlations, textured = self.correlator(tile.maps)
+        products, factors = self.correlator(tile.maps)
+        left_out = ~tile.usable | (factors == 0)
         for kind, members in enumerate(self.members):
-            if not score.priors[tile.pose, members].any():
+            if self.head and not score.priors[tile.pose, members].any():
                 continue
-            step, best = group_size(correlations[0]), torch.full_like(correlations[0], -torch.inf)
-            for start in range(members.start, members.stop, step):
-                some = slice(start, min(start + step, members.stop))
-                best = torch.maximum(best, self._terms(score, tile, correlations, some).amax(0))
-            best.masked_fill_(~(tile.usable & textured), -torch.inf)
-            around = best.unfold(0, 3, 1).amax(2)
-            around = torch.maximum(torch.maximum(around[:, :-2], around[:, 1:-1]), around[:, 2:])
-            core = best[1:-1, 1:-1].where(best[1:-1, 1:-1] == around, -torch.inf)
-            floor = least[kind] - math.log(members.stop - members.start)
-            y, x = ((core >= core.max().clamp(max=floor)) & core.isfinite()).nonzero().T + 1
-            if most and len(y) > most:
-                y, x = (along[best[y, x].topk(most).indices] for along in (y, x))
-            terms = self._terms(score, tile, correlations[:, y, x, None], members)[..., 0].double()
-            yield Peaks(
-                kind, y, x, terms.logsumexp(0), correlations[members, y, x], terms.argmax(0)
+            best = self._best(score, tile, products, factors, kind).masked_fill_(
+                left_out, -torch.inf
             )
+            core, floor = best[1:-1, 1:-1], least[kind] - math.log(members.stop - members.start)
+            around = best[:-2].maximum(best[1:-1]).maximum(best[2:])
+            around = around[:, :-2].maximum(around[:, 1:-1]).maximum(around[:, 2:])
+            bound = core.max().clamp(max=floor).clamp(min=torch.finfo(best.dtype).min)
+            y, x = (core >= around.maximum(bound)).nonzero().T + 1
+            if most and len(y) > most:
+                kept = best[y, x].topk(most).indices
+                y, x = y[kept], x[kept]
+            if len(y):
+                own = products[self._rows_of(members), y, x] * factors[y, x]
+                terms = self._terms(score, tile, own[..., None], members)[..., 0].double()
+                yield Peaks(kind, y, x, terms.logsumexp(0), own[:: self.rank], terms.argmax(0))
 
     @as_guest
     @torch.no_grad()
@@ -164,10 +182,13 @@ class Scanner:
         """(H, W) the best log ratio of the windows that are centred nearest to each pixel."""
         result, score = torch.full(image.shape[1:], -torch.inf), self.score(scan)
         for tile in self.tiles(image, scan):
-            correlations, textured = self.correlator(tile.maps)
-            terms = (self._terms(score, tile, correlations, members) for members in self.members)
+            products, factors = self.correlator(tile.maps)
+            terms = (
+                self._terms(score, tile, products[self._rows_of(own)] * factors, own)
+                for own in self.members
+            )
             best = torch.stack([each.logsumexp(0) for each in terms]).amax(0)
-            best = best.masked_fill(~(tile.usable & textured), -torch.inf).cpu()
+            best = best.masked_fill(~tile.usable | (factors == 0), -torch.inf).cpu()
             xs, ys = tile.view.to_image(tile.u[[0, -1]], tile.v[[0, -1], None])
             region = [slice(max(0, int(a.min())), max(0, int(a.max()) + 1)) for a in (ys, xs)]
             y, x = (torch.arange(n)[own] + 0.5 for n, own in zip(result.shape, region, strict=True))
@@ -192,65 +213,47 @@ class Scanner:
         )
 
     def _terms(self, score: Score, tile: Tile, correlations: Tensor, some: slice) -> Tensor:
+        """(templates, ...) log ratios, from those templates' (templates, Y, X) correlations."""
         own = score.part(tile.pose, some)
-        return own(correlations[some, None], self.count, self.log_prior)[0][:, 0]
+        return own(correlations[None, ..., None], self.count, self.log_prior)[0][0, ..., 0]
 
-    def _boxes(self, tile: Tile, peaks: Peaks, at_scale: float) -> Tensor:
-        """Rows for ``_detections``."""
-        view, members, ratio = tile.view, self.members[peaks.kind], peaks.log_ratio.cpu()
-        correlation = peaks.correlations.gather(0, peaks.template[None])[0].cpu().double()
-        template, zeros = members.start + peaks.template, torch.zeros_like(ratio)
-        u, v = tile.u[peaks.x.cpu()], tile.v[peaks.y.cpu()]
-        scale, angle, mirrored = zeros + at_scale, zeros, zeros
-        upright = own = ratio.new_tensor(self.window[::-1]).expand(len(ratio), 2)
-        if self.head is not None:
-            refined = self.head.refined(
-                peaks.kind, template, tile.windows(peaks.y, peaks.x), at_scale
-            )
-            turns = self.head.angles(members, peaks.correlations)
-            shift, upright, own, scale, prior, angle, mirrored = (
-                value.cpu().double() for value in (*refined, *turns)
-            )
-            u, v, ratio = u + shift[:, 0], v + shift[:, 1], ratio + prior
-        if self.head is not None and self.head.icons is not None and len(ratio):
-            best = ratio.topk(min(CHECKED, len(ratio))).indices
-            places = torch.stack([u, v, scale / at_scale], 1)[best].to(view.pixels)
-            places, agreement = (
-                each.cpu().double()
-                for each in matched(self.head.icons[peaks.kind].float(), view, places)
-            )
-            rows, places = best[is_copy := agreement > LEAST], places[is_copy]
-            ratio[rows] += gain_of(agreement[is_copy])
-            u[rows], v[rows], correlation[rows] = places[:, 0], places[:, 1], agreement[is_copy]
-            shape = self.head.shapes[members.start, :2].cpu()
-            upright[rows] = own[rows] = shape * places[:, 2:]
-            scale[rows], angle[rows], mirrored[rows] = at_scale * places[:, 2], 0, 0
-        if view.mirrored:
-            angle, mirrored = -angle, 1 - mirrored
-        zoom, (x, y) = ratio.new_tensor(view.zoom[::-1]), view.to_image(u, v)
-        pose = template.cpu(), scale, view.rotation + angle, x - 0.5, y - 0.5, *(own / zoom).T
-        rest = correlation, mirrored, zeros + peaks.kind, *turned(upright / zoom, view.rotation).T
-        return torch.stack([ratio, *pose, *rest], 1)[correlation > 0]
+    def _rows_of(self, templates: slice) -> slice:
+        """The correlator's rows for these templates and their further directions."""
+        return slice(templates.start * self.rank, templates.stop * self.rank)
 
-    def _detections(self, rows: Tensor, size: Sequence[int]) -> Detections:
-        """Best first, with the upright boxes cut to the image."""
-        rows = rows[rows[:, 0].argsort(descending=True, stable=True)]
-        centres, halves = rows[:, 4:6] + 0.5, rows[:, 11:] / 2
-        whole = torch.cat([centres - halves, centres + halves], 1)
-        upright = whole.clamp(min=0).minimum(rows.new_tensor([size[1], size[0]] * 2))
-        ratio, template, *pose, mirrored, kind = rows[:, :11].T
-        fields = dict(
-            zip(
-                ("scale", "rotation", "x", "y", "width", "height", "correlation"), pose, strict=True
-            )
+    def _best(
+        self, score: Score, tile: Tile, products: Tensor, factors: Tensor, kind: int
+    ) -> Tensor:
+        """(Y, X) the log ratio of a class's best template."""
+        members = self.members[kind]
+        if self.are_alike[kind]:
+            best = (products[members].amax(0) * factors)[None]
+            return self._terms(score, tile, best, slice(members.start, members.start + 1))[0]
+        step = group_size(factors)
+        groups = (
+            slice(n, min(n + step, members.stop)) for n in range(members.start, members.stop, step)
         )
-        found = Detections(
-            ratio,
-            template.long(),
-            **fields,
-            mirrored=mirrored.bool(),
-            label=kind.long(),
-            upright=upright,
-            labels=self.labels,
+        terms = (
+            self._terms(score, tile, products[self._rows_of(own)] * factors, own).amax(0)
+            for own in groups
         )
-        return found[areas(upright) >= LEAST_SHOWN * areas(whole)]
+        return reduce(torch.maximum, terms)
+
+    def _sighting(self, tile: Tile, peaks: Peaks, scale: float) -> Sighting:
+        centres = torch.stack([tile.u[peaks.x.cpu()], tile.v[peaks.y.cpu()]], 1)
+        windows = tile.windows(peaks.y, peaks.x) if self.head else None
+        return Sighting(peaks, centres, windows, tile.view, scale)
+
+    def _rows(self, sightings: Iterable[Sighting]) -> Iterator[Tensor]:
+        """Making boxes costs about as much for one peak as for hundreds, so tiles are gathered."""
+        waiting: dict[Any, list[Sighting]] = defaultdict(list)
+        count, has_icons = 0, self.head is not None and self.head.icons is not None
+        for own in chain(sightings, [None]):
+            if own is not None:
+                waiting[own.peaks.kind, own.view.rotation, own.view.mirrored].append(own)
+                count += len(own.centres)
+            if own is None or has_icons or count > BOXED_AT_ONCE:
+                for (kind, *_), some in waiting.items():
+                    yield boxed(some, self.members[kind], self.window, self.head)
+                count = 0
+                waiting.clear()

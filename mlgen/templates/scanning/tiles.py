@@ -1,9 +1,9 @@
 """An image's feature maps at each pose of a scan, a tile at a time."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import product
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import pairwise, product
 
 import numpy as np
 import torch
@@ -13,9 +13,10 @@ from mlgen.core.devices import upload
 from mlgen.core.images.patches import Size
 from mlgen.templates.front_ends.extractor import Extractor
 from mlgen.templates.scanning.layers import Layer
+from mlgen.templates.scanning.resampling import resampled
 from mlgen.templates.scanning.views import View
 
-CPU_TILE_PIXELS, GPU_TILE_PIXELS = 256, 1024
+CPU_TILE_PIXELS, GPU_TILE_PIXELS = 320, 1024
 
 
 @dataclass(frozen=True)
@@ -36,47 +37,78 @@ class Tile:
         return self.maps.unfold(1, down, 1).unfold(2, across, 1).permute(1, 2, 0, 3, 4)[y, x]
 
 
-def tiles_of(
-    layer: Layer,
-    view: View,
-    pose: int,
-    extractor: Extractor,
-    size: Size,
-    tile: int | None,
-    overhang: float,
-) -> Iterator[Tile]:
+@dataclass(frozen=True)
+class Tiler:
     """For windows of ``size`` cells, of which the share ``overhang`` may lie past an edge."""
-    stride, margin, device = extractor.stride, extractor.margin, view.pixels.device
-    pixels = CPU_TILE_PIXELS if device.type == "cpu" else GPU_TILE_PIXELS
-    tile = tile or max(round(pixels / stride**0.5), 2 * max(size))
-    spare = [1 + math.ceil(overhang * side) for side in size]
-    spans = [
-        _spans(math.floor(low / stride) - more, math.ceil(high / stride) - side + 1 + more, tile)
-        for (low, high), side, more in zip(view.bounds(), size, spare, strict=True)
-    ]
-    held = [(1 - 2 * overhang) * side for side in extractor.pixels(size)]
-    for rows, columns in product(*spans):
+
+    extractor: Extractor
+    size: Size
+    overhang: float
+    tile: int | None  # the most windows along a side
+
+    def __call__(self, layer: Layer, base: View, growths: Mapping[int, float]) -> Iterator[Tile]:
+        """The front end runs once, on ``base``. Each pose's things are so much larger than in it."""
+        stride, margin = self.extractor.stride, self.extractor.margin
+        views = {
+            pose: replace(base, zoom=(base.zoom[0] / growth, base.zoom[1] / growth))
+            for pose, growth in growths.items()
+        }
+        wholes = {pose: self._starts(view) for pose, view in views.items()}
+        pixels = CPU_TILE_PIXELS if base.pixels.is_cpu else GPU_TILE_PIXELS
+        most = self.tile or max(round(pixels / stride**0.5), 2 * max(self.size))
+        counts = [max(1, math.ceil((high - low) / stride / most)) for low, high in base.bounds()]
+        for part in product(*map(range, counts)):
+            spans = {pose: list(map(_share, own, part, counts)) for pose, own in wholes.items()}
+            tiles = {pose: self._placed(layer, views[pose], pose, spans[pose]) for pose in spans}
+            # Where in the base's cells each cell of each tile lies.
+            places = {
+                pose: [
+                    (np.arange(span.start - 1, span.stop + side) + 0.5) * growths[pose] - 0.5
+                    for span, side in zip(spans[pose], self.size, strict=True)
+                ]
+                for pose, tile in tiles.items()
+                if tile.count
+            }
+            if not places:
+                continue
+            ends = np.array([[along[[0, -1]] for along in own] for own in places.values()])
+            first, last = np.floor(ends.min((0, 2))), np.ceil(ends.max((0, 2)))
+            corner, extent = first - margin, last - first + 1 + 2 * margin
+            window = (self.extractor.pixels(each.astype(int).tolist()) for each in (corner, extent))
+            maps = self.extractor.dense(base.tile(*window))[0].float()
+            for pose, own in places.items():
+                down, across = (along - at for along, at in zip(own, corner, strict=True))
+                yield replace(tiles[pose], maps=resampled(maps, down, across))
+
+    def _starts(self, view: View) -> list[range]:
+        """The cells, down and across, at which a window may start."""
+        stride, ranges = self.extractor.stride, []
+        for (low, high), side in zip(view.bounds(), self.size, strict=True):
+            spare = 1 + math.ceil(self.overhang * side)
+            stop = math.ceil(high / stride) - side + 1 + spare
+            ranges.append(range(math.floor(low / stride) - spare, stop))
+        return ranges
+
+    def _placed(self, layer: Layer, view: View, pose: int, spans: list[range]) -> Tile:
+        """A tile without its maps. The host works it out, so that a GPU is not waited for."""
+        stride = self.extractor.stride
         v, u = (
-            (torch.arange(span.start - 1, span.stop + 1).double() + side / 2) * stride
-            for span, side in zip((rows, columns), size, strict=True)
+            (np.arange(span.start - 1, span.stop + 1) + side / 2) * stride
+            for span, side in zip(spans, self.size, strict=True)
         )
+        held = [(1 - 2 * self.overhang) * side for side in self.extractor.pixels(self.size)]
         # Windows on a coarse grid may stick out by less than its step.
-        across, down = (upload(along.float(), device) for along in (u, v[:, None]))
-        usable = view.holds(across, down, held, stride - 1)
-        first = [(span.start - 1) * stride for span in (rows, columns)]
+        usable = view.holds(u, v[:, None], held, stride - 1)
+        first = [(span.start - 1) * stride for span in spans]
         for mask, is_wanted in ((layer.needed, True), (layer.spoiled, False)):
-            if mask is not None:
-                holding = view.windows_holding(mask, first, usable.shape, size, stride)
-                usable &= upload(holding == is_wanted, device)
-        if count := int(usable[1:-1, 1:-1].sum()):
-            extent = extractor.pixels((np.add(usable.shape, size) - 1 + 2 * margin).tolist())
-            maps = extractor.dense(view.tile([at - margin * stride for at in first], extent))[0]
-            core = slice(margin, -margin or None)
-            yield Tile(maps[:, core, core].float(), usable, v, u, view, pose, count)
+            if mask is not None and usable.any():
+                holding = view.windows_holding(mask, first, usable.shape, self.size, stride)
+                usable &= holding.numpy() == is_wanted
+        on_device, count = upload(torch.from_numpy(usable), view.pixels.device), usable[1:-1, 1:-1]
+        centres = map(torch.from_numpy, (v, u))
+        return Tile(on_device, on_device, *centres, view, pose, int(np.count_nonzero(count)))
 
 
-def _spans(start: int, stop: int, most: int) -> list[range]:
-    """Runs of equal length, but for the last."""
-    total = max(1, stop - start)
-    length = math.ceil(total / math.ceil(total / most))
-    return [range(at, min(at + length, stop)) for at in range(start, stop, length)]
+def _share(whole: range, index: int, count: int) -> range:
+    bounds = list(pairwise(len(whole) * n // count for n in range(count + 1)))[index]
+    return whole[slice(*bounds)]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
@@ -13,7 +14,7 @@ from torch.nn.functional import grid_sample
 from mlgen.core.images.affine import cut
 from mlgen.core.images.outliers import in_windows
 from mlgen.core.images.patches import Size
-from mlgen.core.images.resizing import resize
+from mlgen.templates.scanning.resampling import resampled
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class View:
     Attributes:
         pixels: (C, H, W) the image, shrunk with anti-aliasing if the view is smaller.
         size: of the image as given.
+        is_whole: the pixels were not shrunk, so each tile is smoothed. It must be upright.
         zoom: (y, x) pixels of the view for one of the image.
     """
 
@@ -33,12 +35,14 @@ class View:
     zoom: tuple[float, float]
     rotation: float = 0.0
     mirrored: bool = False
+    is_whole: bool = False
 
     @classmethod
     def of(cls, image: Tensor, zoom: tuple[float, float]) -> "View":
         size = (image.shape[1], image.shape[2])
-        shrunk = [max(1, round(side * min(1, z))) for side, z in zip(size, zoom, strict=True)]
-        return cls(resize(image[None], shrunk, dtype=torch.float32)[0], size, zoom)
+        shrunk = (max(1, round(side * min(1, z))) for side, z in zip(size, zoom, strict=True))
+        down, across = map(lambda n, side: (np.arange(n) + 0.5) * side / n - 0.5, shrunk, size)
+        return cls(resampled(image, down, across, smooth=True), size, zoom)
 
     @property
     def matrix(self) -> tuple[float, float, float, float]:
@@ -61,13 +65,15 @@ class View:
         us, vs = zip(*(self.from_image(x, y) for x, y in corners), strict=True)
         return (min(vs), max(vs)), (min(us), max(us))
 
-    def holds(self, u: Tensor, v: Tensor, box: Sequence[float], slack: float = 0.0) -> Tensor:
+    def holds(self, u: Any, v: Any, box: Sequence[float], slack: float = 0.0) -> Any:
         """Whether a ``box`` of the view, centred at (u, v), is inside the image."""
         a, b, c, d = map(abs, self.matrix)
         half_u, half_v = box[1] / 2 - slack - 1e-3, box[0] / 2 - slack - 1e-3
-        x, y = self.to_image(u, v)
-        across = (x - self.size[1] / 2).abs() <= self.size[1] / 2 - a * half_u - b * half_v
-        return across & ((y - self.size[0] / 2).abs() <= self.size[0] / 2 - c * half_u - d * half_v)
+        x, y = self.to_image(u, 0)[0], self.to_image(0, v)[1]
+        if self.rotation:
+            x, y = self.to_image(u, v)
+        across = abs(x - self.size[1] / 2) <= self.size[1] / 2 - a * half_u - b * half_v
+        return across & (abs(y - self.size[0] / 2) <= self.size[0] / 2 - c * half_u - d * half_v)
 
     def windows_holding(
         self, mask: Tensor, corner: Sequence[int], count: Sequence[int], size: Size, stride: int
@@ -91,6 +97,13 @@ class View:
         if self.matrix == (1, 0, 0, 1):
             return cut(self.pixels[None], corner, size, "replicate")
         a, b, c, d = self.matrix
+        if not (self.rotation or self.mirrored):
+            axes = zip(corner, size, (d, a), self.pixels.shape[1:], self.size, strict=True)
+            down, across = (
+                (np.arange(at, at + n) + 0.5) * step * kept / given - 0.5
+                for at, n, step, kept, given in axes
+            )
+            return resampled(self.pixels, down, across, self.is_whole)[None]
         steps = self.pixels.new_tensor([[b, d], [a, c]], dtype=torch.float64)
         steps = 2 * steps / steps.new_tensor(self.size[::-1])  # a grid runs from -1 to 1
         along_v, along_u = (

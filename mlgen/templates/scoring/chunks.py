@@ -6,8 +6,9 @@ patches. Whatever is the same for all n patches has length 1 in that last axis.
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from mlgen.core.images.patches import Patches, Size, SizeGroup, format_size
 from mlgen.core.images.ranges import stretch_losslessly
 from mlgen.core.memory import Memory
 from mlgen.templates.poses.places import Axis, Places
+from mlgen.templates.poses.table import Poses
 
 # What torch needs for each number of a chunk's windows and scores, with its temporaries.
 BYTES_PER_NUMBER = 24
@@ -74,16 +76,24 @@ class Chunks:
     dtype: torch.dtype
     chunk_size: int | None
     memory: Memory
+    rank: int = field(default=1, kw_only=True)
+
+    @property
+    def poses(self) -> Poses:
+        return self.places.warps.poses
 
     @property
     def device(self) -> torch.device:
         return self.places.device
 
-    def of(self, patches: Patches) -> "Chunks":
+    def select(self, keep: Tensor) -> Self:
+        return self.of(self.patches.select(keep))
+
+    def of(self, patches: Patches) -> Self:
         """The same for some of the patches, so that statistics add up across parts."""
         return replace(self, patches=patches)
 
-    def __iter__(self) -> Iterator[Chunk]:
+    def __iter__(self) -> Iterator[Any]:
         return map(self.chunk, self.plan())
 
     def plan(self, capacity: Callable[[Size], int] | None = None) -> Iterator[list[Piece]]:
@@ -129,9 +139,11 @@ class Chunks:
     def _numbers(self, size: Size) -> int:
         """How many numbers the windows and scores of one patch take."""
         warps, *window = self.places.support.shape
-        return math.prod(self.places.count(size)) * (math.prod(window) + warps * self.n_templates)
+        return math.prod(self.places.count(size)) * (
+            math.prod(window) + warps * self.n_templates * self.rank
+        )
 
-    def chunk(self, pieces: list[Piece]) -> Chunk:
+    def chunk(self, pieces: list[Piece]) -> Any:
         sizes = np.repeat([piece.group.size for piece in pieces], list(map(len, pieces)), axis=0)
         _, examples, members = np.unique(sizes, axis=0, return_index=True, return_inverse=True)
         places, shared = self.places, 1 if len(examples) == 1 else None
@@ -163,7 +175,7 @@ class Chunks:
     def _support(self) -> Tensor:
         return self.places.support.to(self.dtype).contiguous()
 
-    def checked(self) -> "Chunks":
+    def checked(self) -> Self:
         check_range("chunk_size", self.chunk_size, 1)
         places, first = self.places, self.patches.groups[0]
         for group in self.patches.groups:

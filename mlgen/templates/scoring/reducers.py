@@ -12,8 +12,9 @@ from torch.utils.checkpoint import checkpoint
 from mlgen.core.guest import as_guest
 from mlgen.templates.poses.placements import Placements
 from mlgen.templates.scoring.chunks import Chunk, Chunks, Piece
+from mlgen.templates.scoring.frames import Frames
 from mlgen.templates.scoring.score import Score
-from mlgen.templates.scoring.terms import Terms
+from mlgen.templates.scoring.terms import placements_of, terms_of
 from mlgen.templates.scoring.windows import PosedTemplates
 
 
@@ -24,6 +25,10 @@ class Matches(Placements):
     template: Tensor  # -1 where the variance component is more probable than all templates
     correlation: Tensor
     log_ratio: Tensor  # of the whole mixture
+
+    @property
+    def cluster(self) -> Tensor:
+        return self.template
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,7 @@ class Posterior:
 def log_ratios(score: Score, posed: PosedTemplates, chunks: Chunks) -> Tensor:
     @as_guest  # the backward pass may run it again
     def of(pieces: list[Piece]) -> Tensor:
-        return Terms(score, posed, chunks.chunk(pieces)).log_ratios()
+        return terms_of(score, posed, chunks.chunk(pieces)).log_ratios()
 
     def lightly(pieces: list[Piece]) -> Tensor:
         # Recomputing in the backward pass keeps one chunk's windows in memory, not all.
@@ -73,18 +78,23 @@ def log_ratios(score: Score, posed: PosedTemplates, chunks: Chunks) -> Tensor:
 @torch.no_grad()
 def posterior(score: Score, posed: PosedTemplates, chunks: Chunks) -> Posterior:
     places = chunks.places
-    down, across = map(max, *(places.count(g.size) for g in chunks.patches.groups), (1, 1))
+    if isinstance(chunks, Frames):
+        down, across = len(chunks.offsets), 1
+    else:
+        down, across = map(max, *(places.count(g.size) for g in chunks.patches.groups), (1, 1))
 
     def row(chunk: Chunk) -> Tensor:
-        terms = Terms(score, posed, chunk)
+        terms = terms_of(score, posed, chunk, whole=True)
         null, log_joint = terms.summed()[0].share[:, None], terms.log_joint.permute(4, 1, 0, 2, 3)
         joint = (log_joint.flatten(1).softmax(1) * (1 - null)).view(log_joint.shape)
         joint = pad(joint, (0, across - joint.shape[4], 0, down - joint.shape[3]))
         return torch.cat([null, joint.flatten(1)], 1)
 
-    rows, shape = chunks.patches.gather(map(row, chunks)), [*map(len, places.warps.poses.axes)]
+    rows, shape = chunks.patches.gather(map(row, chunks)), [*map(len, chunks.poses.axes)]
     joint = rows[:, 1:].unflatten(1, (chunks.n_templates, *shape, down, across))
     joint, mirrored = joint.sum(4), joint[:, :, :, :, 1:].sum((1, 2, 3, 4, 5, 6))
+    if isinstance(chunks, Frames):
+        return Posterior(*_on_a_grid(joint[..., 0], chunks), rows[:, 0].clone(), mirrored)
     y, x = map(rows.new_tensor, (places.rows.centres(down), places.columns.centres(across)))
     if places.rows.off_centre.any():  # then the places are half a pixel apart
         between = rows.new_tensor(places.rows.off_centre).view(shape)[..., :1, None]
@@ -94,22 +104,39 @@ def posterior(score: Score, posed: PosedTemplates, chunks: Chunks) -> Posterior:
     return Posterior(joint, y, x, rows[:, 0].clone(), mirrored)
 
 
+def _on_a_grid(joint: Tensor, frames: Frames) -> tuple[Tensor, Tensor, Tensor]:
+    """The places as rows and columns, around the middle of the smallest patch."""
+    steps, cells = frames.offsets.to(joint.device).unique(return_inverse=True)
+    grid = joint.new_zeros(*joint.shape[:4], len(steps), len(steps))
+    grid[..., cells[:, 0], cells[:, 1]] = joint
+    sides = zip(frames.patches.smallest, frames.window, frames.places.warps.size, strict=True)
+    y, x = ((((n - own) // 2 + own / 2) * size / own - 0.5 + steps) for n, own, size in sides)
+    return grid, y.to(grid), x.to(grid)
+
+
 @torch.no_grad()
 def best_matches(score: Score, posed: PosedTemplates, chunks: Chunks) -> Matches:
     def row(chunk: Chunk) -> Tensor:
-        terms = Terms(score, posed, chunk)
-        best, whole = terms.log_joint.flatten(0, 3).argmax(0), terms.summed()[0]
-        correlation = terms.correlations.flatten(0, 3).gather(0, best[None])[0]
-        pose = unravel(best, terms.log_joint.shape[:4])
-        columns = *pose, correlation, whole.log_ratio, whole.share
+        terms = terms_of(score, posed, chunk)
+        whole, each = (
+            terms.summed()[0],
+            torch.arange(terms.log_joint.shape[4], device=chunks.device),
+        )
+        # The place first, as a maximum is far quicker than its index.
+        by_place = terms.log_joint.flatten(0, 1).amax(0)
+        down, across = unravel(by_place.flatten(0, 1).argmax(0), by_place.shape[:2])
+        there = terms.log_joint[:, :, down, across, each]
+        warp, template = unravel(there.flatten(0, 1).max(0)[1], there.shape[:2])
+        where = vars(placements_of(chunks, terms.rows, warp, down, across)).values()
+        correlation = terms.correlations[warp, template, down, across, each]
+        columns = *where, template.masked_fill(whole.share > 0.5, -1), correlation, whole.log_ratio
         return torch.stack([column.double() for column in columns], 1)
 
-    columns = chunks.patches.gather(map(row, chunks)).T
-    warp, template, down, across = columns[:4].long()
-    correlation, log_ratio, null = columns[4:].to(chunks.dtype).contiguous()
-    where = vars(chunks.places.placements(warp, down, across))
-    template = template.masked_fill(null > 0.5, -1)
-    return Matches(**where, template=template, correlation=correlation, log_ratio=log_ratio)
+    columns = chunks.patches.gather(map(row, chunks)).T.contiguous()
+    scale, rotation, x, y, mirrored, template = columns[:6]
+    return Matches(
+        scale, rotation, x, y, mirrored.bool(), template.long(), *columns[6:].to(chunks.dtype)
+    )
 
 
 def unravel(flat: Tensor, shape: Sequence[int]) -> list[Tensor]:

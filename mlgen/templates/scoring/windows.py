@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mlgen.templates.poses.places import Places
 from mlgen.templates.scoring.chunks import Chunk
-from mlgen.templates.sphere import inverse_norm
+from mlgen.templates.sphere import inverse_norm, orthonormal
 
 # A unit-norm template with less energy than this in an overlap is flat there.
 FLAT_TEMPLATE_ENERGY = 1e-10
@@ -24,8 +24,15 @@ class PosedTemplates:
 
 
 def pose_templates(templates: Tensor, places: Places, dtype: torch.dtype) -> PosedTemplates:
-    """Warp (M, C, h, w) templates in float64, and round them to what chunks are scored in."""
-    exact = vars(pose_canvases(places.warps(templates), places)).values()
+    """Warp (M, C, h, w) templates in float64, and round them to what chunks are scored in.
+
+    (M, R, C, h, w) subspaces give M * R templates, which are orthonormal within each subspace.
+    """
+    canvases = places.warps(templates.flatten(0, -4))
+    if templates.ndim == 5 and templates.shape[1] > 1:
+        rows = canvases.flatten(2).unflatten(1, templates.shape[:2])
+        canvases = orthonormal(rows).reshape_as(canvases)
+    exact = vars(pose_canvases(canvases, places)).values()
     return PosedTemplates(*(value.to(dtype) for value in exact))
 
 

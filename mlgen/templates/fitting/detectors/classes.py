@@ -11,6 +11,7 @@ from torch.nn.functional import normalize
 
 from mlgen.templates.fitting.detectors.examples import Example, Studio
 from mlgen.templates.fitting.detectors.refinement import refined, regression, split
+from mlgen.templates.fitting.detectors.scenes import FOLDS
 from mlgen.templates.fitting.detectors.stationary import Whitening
 from mlgen.templates.fitting.detectors.symmetries import (
     GROUPS,
@@ -29,6 +30,9 @@ EXAMPLES_A_TEMPLATE = 25
 # A further symmetry must show in held-out examples. Boxes get the benefit of the doubt, as ten of
 # them may well face one way; crops that were made alike do not.
 DOUBT = {True: -0.05, False: 0.02}
+LOOSE = 300  # badly framed ones, from which the boxes' regression learns too
+GROUNDS = 250  # random windows that are varied as the examples are
+ELONGATED, STANDARD_ERRORS = 0.3, 4  # of the mean log aspect
 WORST = 900  # false alarms that it learns from, with a third as many others
 
 
@@ -49,6 +53,13 @@ class Learned:
     shapes: Tensor
 
 
+def _lie_one_way(examples: Sequence[Example]) -> bool:
+    """Whether the boxes are tall, or wide, too consistently for things that turn."""
+    aspects = torch.stack([example.sides for example in examples]).log().diff()[:, 0]
+    mean, deviation = aspects.mean().abs(), aspects.std(correction=0)
+    return bool(mean > max(ELONGATED, STANDARD_ERRORS * deviation / len(aspects) ** 0.5))
+
+
 class ClassFit:
     """Making one aligns the examples under every group of poses. Then ``choose``, and ``learn``."""
 
@@ -63,7 +74,10 @@ class ClassFit:
         self.white = whitening(maps).unflatten(0, (len(POSES), count)).transpose(0, 1).contiguous()
         rows = self.white.flatten(0, 1)
         products = (rows @ rows.T).view(count, len(POSES), count, -1)
-        self.groups = {name: Alignment(self.white, products, own) for name, own in GROUPS.items()}
+        groups = list(GROUPS.items())[
+            : 2 if studio.framing.margin and _lie_one_way(examples) else None
+        ]
+        self.groups = {name: Alignment(self.white, products, own) for name, own in groups}
         self.is_validated = len(self.folds.unique()) > 1
 
     def candidates(self) -> list[Tensor]:
@@ -105,11 +119,17 @@ class ClassFit:
         turns, shapes = self._shapes(
             alignment.group.repeat_interleave(variants), self._used(self.folds, fold)
         )
-        usual = shapes[(self.units[used] @ templates.T).argmax(1), :2]
-        targets = torch.cat(
-            [drawn.shifts[used] / self.studio.framing.size, (drawn.sides[used] / usual).log()], 1
-        )
-        return Learned(templates, *regression(self.units[used], targets), turns, shapes)
+        rows, shifts, sides = self.units[used], drawn.shifts[used], drawn.sides[used]
+        if self.loose is not None:
+            also = self._used(self.loose.folds, fold)
+            rows = torch.cat([rows, standardize(self.loose.maps[also]).flatten(1)])
+            shifts, sides = (
+                torch.cat([shifts, self.loose.shifts[also]]),
+                torch.cat([sides, self.loose.sides[also]]),
+            )
+        usual = shapes[(rows @ templates.T).argmax(1), :2]
+        targets = torch.cat([shifts / self.studio.framing.size, (sides / usual).log()], 1)
+        return Learned(templates, *regression(rows, targets), turns, shapes)
 
     def _used(self, folds: Tensor, fold: int | None) -> Tensor:
         is_held = folds == (fold if fold is not None and self.is_validated else -1)
@@ -137,6 +157,12 @@ class ClassFit:
         windows = [tile.windows(y, x).cpu() for tile, y, x in (alarms.places[row] for row in rows)]
         self.others = standardize(torch.stack(windows)).flatten(1) if rows else self.units[:0]
         self.other_folds, self.decoys = alarms.folds[rows], self.units[:0]
+        self.loose = None
+        if studio.framing.margin:
+            self.loose = studio.draw(examples, poses[:LOOSE], varied=True, loose=True)
+            grounds = standardize(studio.varied_grounds(GROUNDS)).flatten(1)
+            self.others = torch.cat([self.others, grounds])
+            self.other_folds = torch.cat([self.other_folds, torch.full((GROUNDS,), FOLDS)])
         if recoloured := self._recoloured():
             self.decoys = standardize(studio.draw(recoloured, poses[:100], True).maps).flatten(1)
 

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import grid_sample
+from torch.nn.functional import grid_sample, interpolate
 
 from mlgen.core.images.affine import affine_grid, cut
 from mlgen.core.images.ranges import IMAGE
@@ -21,6 +22,7 @@ from mlgen.templates.front_ends.projection import LEAST_STRIDE
 from mlgen.templates.scanning.head import diagonals
 
 SHIFT = 0.6  # cells
+LOOSE_SHIFT, LOOSE_SCALE = 0.2, 0.9  # of a thing's size, and octaves
 ASPECT, TILT, TONE = 0.15, 6.0, 0.4  # octaves, degrees, and octaves of contrast and saturation
 COPY_VARIETY = 0.3  # the share of those that near copies have
 CUT_SHARE, CUT_DEPTH = 0.15, 0.3  # of the crops that an image's edge cuts, and of their sides
@@ -80,15 +82,21 @@ class Studio:
         self.context = context_pixels(self.extractor)
         self.height, self.width = (side + 2 * self.context for side in self.window)
 
-    def draw(self, examples: Sequence[Example], poses: Tensor, varied: bool) -> Drawn:
-        """Example ``i % len(examples)`` at each pose. ``varied`` ones differ as real things do."""
+    def draw(
+        self, examples: Sequence[Example], poses: Tensor, varied: bool, loose: bool = False
+    ) -> Drawn:
+        """Example ``i % len(examples)`` at each pose. ``varied`` ones differ as real things do.
+
+        ``loose`` ones are framed badly, as by a scan's windows at other scales and places.
+        """
         n, which = len(poses), torch.arange(len(poses)) % len(examples)
         spread = float(varied)
         step = math.log2(self.framing.scales[1] / self.framing.scales[0])
-        shifts = spread * SHIFT * self.stride * self._even(n, 2)
-        stretches = 0.6 * step * self._even(n, 1) + self.variety * ASPECT * self._even(
+        shift = LOOSE_SHIFT * self.framing.size if loose else SHIFT * self.stride
+        shifts = spread * shift * self._even(n, 2)
+        stretches = (LOOSE_SCALE if loose else 0.6 * step) * self._even(
             n, 1
-        ) * torch.tensor([1, -1])
+        ) + self.variety * ASPECT * self._even(n, 1) * torch.tensor([1, -1])
         matrices = (spread * stretches).exp2()[..., None] * pose_matrices(
             poses, spread * self.variety * TILT * self._even(n)
         )
@@ -107,7 +115,7 @@ class Studio:
             sides[own] = (matrices[own] @ moments @ matrices[own].mT).diagonal(0, 1, 2).sqrt()
         images = torch.lerp(images, self._toned(images), self.variety) if varied else images
         folds = torch.tensor([example.fold for example in examples])[which]
-        return Drawn(self.maps(images), self.within(images), shifts, sides, folds)
+        return Drawn(self.maps(images, varied), self.within(images), shifts, sides, folds)
 
     def icon(self, example: Example) -> Tensor:
         """(C + 1, h, w) a crop in the middle of a window, transparent around it."""
@@ -117,10 +125,15 @@ class Studio:
         icon[-1] *= (grid[0].abs() < 1).all(2)
         return icon
 
-    def maps(self, images: Tensor) -> Tensor:
-        rim = self.context // self.extractor.stride
-        maps = torch.cat([self.extractor.dense(batch).float().cpu() for batch in images.split(32)])
-        return maps[..., rim : maps.shape[2] - rim, rim : maps.shape[3] - rim]
+    def maps(self, images: Tensor, varied: bool = False) -> Tensor:
+        """``varied`` ones are resampled from other sizes, as a scan's are."""
+        rim, cells = self.context // self.stride, [side // self.stride for side in images.shape[2:]]
+        parts = []
+        for batch, growth in zip(images.split(25), cycle(self.framing.growths if varied else [1])):
+            size = self.extractor.pixels([round(growth * side) for side in cells])
+            maps = self.extractor.dense(resize(batch, size, dtype=torch.float32)).float().cpu()
+            parts.append(interpolate(maps, cells, mode="bilinear"))
+        return torch.cat(parts)[..., rim : cells[0] - rim, rim : cells[1] - rim]
 
     def within(self, images: Tensor) -> Tensor:
         return cut(images, (self.context, self.context), self.window)
@@ -137,6 +150,10 @@ class Studio:
                 part = cut(image[None], corner, size, "replicate").nan_to_num(0.5).clamp(0, 1)
                 parts.append(resize(part, (self.height, self.width), dtype=torch.float32))
         return torch.cat(parts)[torch.randperm(count, generator=self.generator)]
+
+    def varied_grounds(self, count: int) -> Tensor:
+        """Their maps. Were only the examples varied, that in itself would tell them apart."""
+        return self.maps(self._toned(self.grounds(count)), varied=True)
 
     def _rendered(self, example: Example, grid: Tensor, varied: bool) -> Tensor:
         n, is_crop = len(grid), example.pixels.shape[1] > self.extractor.channels

@@ -9,7 +9,7 @@ from torch import Tensor
 from mlgen.core.images.patches import Size
 from mlgen.templates.fitting.detectors.reading import Annotations
 from mlgen.templates.front_ends.projection import LEAST_STRIDE
-from mlgen.templates.scanning.head import diagonals
+from mlgen.templates.scanning.head import base_of, diagonals
 
 LEAST_PIXELS, LEAST_CELLS = 32, 5.5  # the side of a square thing, as the templates see it
 CROP_PIXELS = 48  # crops are framed more alike than boxes, so they share finer detail
@@ -29,6 +29,7 @@ class Framing:
     ranges: Tensor  # (K, scales) whether each class is looked for there
     size_priors: Tensor  # (K, 2)
     are_copies: bool
+    bases: tuple[float, float] | None  # as ``BoxHead`` has them
 
     @classmethod
     def of(cls, given: Annotations, stride: int) -> "Framing":
@@ -60,6 +61,8 @@ class Framing:
         ranges = (low[:, None] <= steps) & (steps <= high[:, None])
         priors = [[own.mean(), (own.var(correction=0) + least**2).sqrt()] for own in logs]
         scales = (step * steps.double()).exp().tolist()
+        # An octave of fine cells shares a pass of the front end. Coarse ones lose too much by it.
+        shares = stride <= LEAST_STRIDE and not given.are_copies
         return cls(
             size,
             size / typical,
@@ -70,7 +73,15 @@ class Framing:
             ranges,
             torch.tensor(priors),
             given.are_copies,
+            (scales[0] * math.exp(step), 2.0) if shares else None,
         )
+
+    @property
+    def growths(self) -> list[float]:
+        """The sizes at which the front end sees varied examples, against the templates' own."""
+        if self.bases is None:  # then they only keep it from relying on the examples' sharpness
+            return [0.71, 1, 1.41] if self.margin else [1]
+        return sorted({round(scale / base_of(scale, self.bases), 6) for scale in self.scales})
 
     @property
     def work(self) -> float:

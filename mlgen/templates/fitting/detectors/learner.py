@@ -253,6 +253,7 @@ class DetectorFit:
             sum(counts),
             math.prod(self.shape),
             None if icons is None else list(icons.shape[1:]),
+            framing.bases,
         )
         head.icons = icons
         head.classes.copy_(torch.arange(len(counts)).repeat_interleave(torch.tensor(counts)))

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,11 +14,14 @@ from mlgen.templates.fitting.options import FitOptions
 from mlgen.templates.fitting.report import StageResult
 from mlgen.templates.fitting.schedules import Stage
 from mlgen.templates.fitting.steps.exact_sigma import SecondMoment, check_poses, exact_step
+from mlgen.templates.fitting.steps.general import Gradients, general_step, gradients_of
 from mlgen.templates.fitting.steps.m_step import m_step
 from mlgen.templates.fitting.steps.mini_batches import blend, draw_batch, step_size
 from mlgen.templates.fitting.training_set import TrainingSet
 from mlgen.templates.kernels.choice import choose_kernel
+from mlgen.templates.kernels.plain import Kernel
 from mlgen.templates.scoring.chunks import Chunks
+from mlgen.templates.scoring.frames import Frames
 from mlgen.templates.scoring.parameters import Parameters, Update
 from mlgen.templates.scoring.score import lowest_correlation
 from mlgen.templates.scoring.statistics import Statistics
@@ -33,6 +37,9 @@ class Updates:
         self.seed, self.ranks = options.seed, ranks
         self.lowest = lowest_correlation(model.one_sided)
         self.moment: SecondMoment | None = None
+        self.is_general = chunks.rank > 1 or isinstance(chunks, Frames)
+        if self.is_general:
+            _check_general(options, stages, chunks.rank)
         if any(stage.exact for stage in stages):
             check_poses(model.poses, model.extractor.whitens)
             shrinkage = options.shrinkage or model.default_shrinkage
@@ -40,8 +47,9 @@ class Updates:
         self.batch_size = min(options.batch_size or len(chunks.patches), len(chunks.patches))
         self.in_batches = self.batch_size < len(chunks.patches)
         self._check()
-        self.kind = choose_kernel(options.kernel, chunks)
-        self.kernel = self.kind(chunks.of(chunks.patches.shard(ranks.rank, ranks.count)))
+        self.kind = Kernel if self.is_general else choose_kernel(options.kernel, chunks)
+        own = chunks.of(chunks.patches.shard(ranks.rank, ranks.count))
+        self.kernel = self.kind(own.prepared() if isinstance(own, Frames) else own)
         self._current: tuple[Stage, Update] | None = None
 
     def step(
@@ -70,19 +78,24 @@ class Updates:
         total = self._statistics(self.kernel.chunks, stage, parameters, pull=False).log_ratio
         return float(total) / len(self.chunks.patches)
 
-    def _statistics(
-        self, part: Chunks, stage: Stage, parameters: Parameters, pull: bool
-    ) -> Statistics:
+    def _statistics(self, part: Chunks, stage: Stage, parameters: Parameters, pull: bool) -> Any:
         scoring = self.model.scoring(parameters, part, stage.features_only)
-        statistics = self.kernel.statistics(*scoring, part, pull)
+        statistics: Statistics | Gradients = (
+            gradients_of(*scoring, part)
+            if self.is_general
+            else self.kernel.statistics(*scoring, part, pull)
+        )
         if self.ranks.count == 1:
             return statistics
         own = vars(statistics).values()
-        return Statistics(*_unpacked(self.ranks.summed(_packed(own)), own))
+        return type(statistics)(*_unpacked(self.ranks.summed(_packed(own)), own))
 
     def _from(self, part: Chunks, stage: Stage, old: Parameters) -> tuple[Tensor, Parameters]:
         moves = "templates" not in stage.held
         statistics = self._statistics(part, stage, old, moves)
+        if self.is_general:
+            new = general_step(old, statistics, part, moves)
+            return statistics.log_ratio, _holding(stage, old, new)
         new = m_step(old, statistics, part.places, self.lowest, moves and not stage.exact)
         if stage.exact:
             assert self.moment is not None
@@ -115,6 +128,16 @@ class Updates:
             raise InputError(f"{self.ranks.count} processes cannot share {count} patches")
         if not self.ranks.agree([(len(group), group.size) for group in chunks.patches.groups]):
             raise InputError("the processes have different patches; give all of them to each")
+
+
+def _check_general(options: FitOptions, stages: Sequence[Stage], rank: int) -> None:
+    if options.kernel == "fused" or any(stage.exact or stage.features_only for stage in stages):
+        raise InputError(
+            "a circle, clusters and a `rank` above 1 have no fused `kernel`, and no exact or "
+            "features `schedule`; leave those out"
+        )
+    if rank > 1 and options.batch_size:
+        raise InputError("a `rank` above 1 learns from all patches; leave `batch_size` out")
 
 
 def _holding(stage: Stage, old: Parameters, new: Parameters) -> Parameters:

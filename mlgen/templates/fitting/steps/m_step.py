@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mlgen.core.images.ranges import IMAGE
 from mlgen.templates.poses.places import Places
+from mlgen.templates.poses.table import Poses
 from mlgen.templates.poses.warps import FLAT_WARP_ENERGY
 from mlgen.templates.scoring.densities import bound_rate, feature_log_density, solve_rate
 from mlgen.templates.scoring.parameters import Parameters
@@ -54,22 +55,27 @@ def m_step(
     else:
         templates, rates = old.templates, solve_rate(means.clamp(min=0))
 
-    draws = (statistics.counts + statistics.unfit_counts).T
-    draws = draws.unflatten(1, list(map(len, places.warps.poses.axes)))
-    priors = {
-        name: _probabilities(draws.movedim(axis, 1).sum((2, 3))).where(alive[:, None], own)
-        for axis, (name, own) in enumerate(old.priors.items(), 1)
-    }
+    priors = new_priors(old, statistics.counts + statistics.unfit_counts, places.warps.poses)
     null = old.null
     if null is not None:
         null = step_component(null, statistics.null_count, statistics.null_variance, counts.sum())
     templates = templates.where(alive[:, None, None, None], old.templates)
-    weights, rates = _probabilities(counts), rates.where(alive, old.rates)
+    weights, rates = probabilities(counts), rates.where(alive, old.rates)
     new = Parameters(templates, weights, rates, old.sigmas, **priors, null=null)
     return new.map(lambda value: value.to(parameters.templates.dtype))
 
 
-def _probabilities(counts: Tensor) -> Tensor:
+def new_priors(old: Parameters, draws: Tensor, poses: Poses) -> dict[str, Tensor]:
+    """From (V, M) draws. A circle's angles stay equally likely."""
+    alive, draws = draws.sum(0) > EMPTY_COUNT, draws.T.unflatten(1, list(map(len, poses.axes)))
+    return {
+        name: probabilities(draws.movedim(axis, 1).sum((2, 3))).where(alive[:, None], own)
+        for axis, (name, own) in enumerate(old.priors.items(), 1)
+        if not (poses.circle and name == "rotation_priors")
+    }
+
+
+def probabilities(counts: Tensor) -> Tensor:
     shares = (counts / counts.sum(-1, keepdim=True)).nan_to_num().clamp(min=LOWEST_PROBABILITY)
     return shares / shares.sum(-1, keepdim=True)
 

@@ -133,7 +133,7 @@ def _score(
             )
             offset = load(terms.offsets, (block * (len(bounds) - 1) + warp) * LANES)
             rate = load(terms.rates, block * LANES)
-            curvature = load(terms.curvatures, block * LANES)
+            curvature = load(terms.curvatures, (block * (len(bounds) - 1) + warp) * LANES)
             for p in range(count):
                 best, origin = load(scratch.best, p * LANES), (first + p) * len(geometry.starts)
                 for window in range(bounds[warp], bounds[warp + 1]):
@@ -252,7 +252,7 @@ def _add_up(
         few = pixels // (RUN_COST * runs + WINDOW_COST)  # templates that are quicker one by one
         for block in range(blocks):
             rate = load(terms.rates, block * LANES)
-            steepness = 2 * load(terms.curvatures, block * LANES)
+            steepness = 2 * load(terms.curvatures, (block * (len(bounds) - 1) + warp) * LANES)
             counts = correlations = means = alignment = mass = single(0)
             overlap, listed, following = block * table, -gap, 0
             for p in range(count):

@@ -71,7 +71,8 @@ def _terms(
     factors = inverse[:, None] * tl.load(inverse_norms + overlap)[None, :]
     s = (products - sums[:, None] * tl.load(means + overlap)[None, :]) * factors
     rate = tl.load(rates + lanes)[None, :]
-    bend = tl.load(curvatures + lanes)[None, :] * count * tl.maximum(s, tl.load(lowest))
+    curvature = tl.load(curvatures + tl.load(job + WARP) * stride + lanes)[None, :]
+    bend = curvature * count * tl.maximum(s, tl.load(lowest))
     offset = tl.load(offsets + tl.load(job + PATTERN) * stride + lanes)[None, :] + log_prior
     return offset + (rate + bend) * s, s, rate + 2 * bend, factors, sums, energy
 
