@@ -14,7 +14,8 @@ hydra:
         mlgen compose experiment=letters               the alphabet; needs no data
         mlgen compose data.path=shapes                 your own images
         mlgen compose data.path=points.npz primitives=points
-        mlgen compose experiment=cats data.root=DIR    see docs/compositions.md
+        mlgen compose data.path=photos primitives=features front_end=pretrained
+        mlgen compose experiment=cats data.root=DIR    see docs/composition-studies.md
         mlgen compose resume=RUN_DIR                   continue a run
 
       data.path is a folder of images, or a TIFF, .npy, .npz or .pt stack. The radii and the
@@ -22,5 +23,5 @@ hydra:
 
       Groups (group=option):
 
-      experiment: cats, digits, letters
-      primitives: gabor, gradient, points, templates
+      experiment: animals, cats, digits, letters
+      primitives: features, gabor, gradient, points, templates

@@ -13,7 +13,8 @@ from mlgen.core.memory import Memory
 from mlgen.data.boxes.reading import read_boxes
 from mlgen.data.folders import ImageFolder
 from mlgen.data.sources import read_patches
-from mlgen.detected import TemplateDetections
+from mlgen.meeting.detections import TemplateDetections
+from mlgen.meeting.features import FeatureParts
 from mlgen.templates.fitting.clustering import cluster
 from mlgen.templates.fitting.em import EM
 from mlgen.templates.fitting.fit import fit
@@ -37,6 +38,7 @@ __all__ = [
     "Detections",
     "Detector",
     "Downsample",
+    "FeatureParts",
     "FitOptions",
     "GaborEdges",
     "GradientEdgels",

@@ -42,7 +42,9 @@ def of_mlgen(folder: Path, labels: np.ndarray) -> float:
     own = "checkpoint=run", "data.path=stack.mrcs", "hydra.run.dir=aligned"
     aligning = cpu_seconds(folder, *mlgen, "align", *own)
     found = accuracy(_classes(folder / "aligned/particles.star"), labels)
-    print(f"  mlgen: {found:.3f} in {training:.0f} CPU s, and {aligning:.0f} s to align", flush=True)
+    print(
+        f"  mlgen: {found:.3f} in {training:.0f} CPU s, and {aligning:.0f} s to align", flush=True
+    )
     return found
 
 
@@ -58,13 +60,24 @@ def check_star(folder: Path) -> None:
 
 def of_relion(folder: Path, labels: np.ndarray, side: int, more: str) -> None:
     frames, zeros = [(Path("stack.mrcs"), n) for n in range(len(labels))], np.zeros(len(labels))
-    write_star(folder / "plain.star", frames, zeros, zeros[:, None].repeat(2, 1), zeros.astype(int), 1, side)
+    write_star(
+        folder / "plain.star",
+        frames,
+        zeros,
+        zeros[:, None].repeat(2, 1),
+        zeros.astype(int),
+        1,
+        side,
+    )
     (folder / "relion").mkdir(exist_ok=True)
     # RELION takes the last of repeated arguments.
     usual = RELION.format(side=side - 2, count=labels.max() + 1).split()
     seconds = cpu_seconds(folder, "relion_refine", *usual, *shlex.split(more))
     last = max((folder / "relion").glob("run_it*_data.star"), key=os.path.getmtime)
-    print(f"  RELION {more}: {accuracy(_classes(last), labels):.3f} in {seconds:.0f} CPU s", flush=True)
+    print(
+        f"  RELION {more}: {accuracy(_classes(last), labels):.3f} in {seconds:.0f} CPU s",
+        flush=True,
+    )
 
 
 def _classes(star: Path) -> np.ndarray:

@@ -57,12 +57,16 @@ def auto(path: Path) -> None:
         random, count = np.random.default_rng(seed), 3 + seed % 8
         shapes = ndimage.gaussian_filter(random.normal(size=(count, 32, 32)), (0, 2.5, 2.5))
         kinds = random.choice(count, 60 * count, p=random.dirichlet([10] * count))
-        planted = [_posed(shapes[k], *random.uniform([0.93, -10, -1, -1], [1.07, 10, 1, 1])) for k in kinds]
+        planted = [
+            _posed(shapes[k], *random.uniform([0.93, -10, -1, -1], [1.07, 10, 1, 1])) for k in kinds
+        ]
         noisy = np.stack(planted) + random.normal(0, 0.3 * shapes.std(), (len(kinds), 32, 32))
         some = images[np.isin(labels, random.permutation(10)[:count])]
         some = some[random.permutation(len(some))[: 200 * count]]
         found = [len(mlgen.cluster(own).templates) for own in (noisy, some)]
-        print(f"{count} clusters: found {found[0]} planted shapes and {found[1]} digits", flush=True)
+        print(
+            f"{count} clusters: found {found[0]} planted shapes and {found[1]} digits", flush=True
+        )
 
 
 def animals(path: Path) -> None:
@@ -77,7 +81,10 @@ def poses(path: Path) -> None:
     """One picture at a signal-to-noise ratio of 1, with its template learned from the noisy ones."""
     picture, random, count = np.load(path)[0], np.random.default_rng(0), 300
     grid = mlgen.Poses(SCALES, (-20, -10, 0, 10, 20), shifts=True)
-    for name, own, most, side in (("circle", mlgen.Poses(SCALES, circle=True), 180, 48), ("grid", grid, 20, 56)):
+    for name, own, most, side in (
+        ("circle", mlgen.Poses(SCALES, circle=True), 180, 48),
+        ("grid", grid, 20, 56),
+    ):
         truth = random.uniform([0.88, -most, -2, -2], [1.13, most, 2, 2], (count, 4))
         padded = np.pad(picture, (side - len(picture)) // 2, "edge")
         images = np.stack([_posed(padded, *pose) for pose in truth])
@@ -87,7 +94,12 @@ def poses(path: Path) -> None:
         ratios = best.scale.numpy() / truth[:, 0]
         turns = np.exp(1j * np.radians(best.rotation.numpy() - truth[:, 1]))
         # The template's own centre is off the picture's by some fixed vector, which turns with it.
-        moves = (best.x + 1j * best.y).numpy() - (side - 1) / 2 * (1 + 1j) - truth[:, 2] - 1j * truth[:, 3]
+        moves = (
+            (best.x + 1j * best.y).numpy()
+            - (side - 1) / 2 * (1 + 1j)
+            - truth[:, 2]
+            - 1j * truth[:, 3]
+        )
         moves /= truth[:, 0] * np.exp(-1j * np.radians(truth[:, 1]))
         errors = abs(np.angle(turns / turns.mean(), deg=True)), abs(moves - moves.mean())
         degrees, pixels, share = map(np.median, (*errors, abs(ratios / np.median(ratios) - 1)))
@@ -103,9 +115,15 @@ def growth(path: Path) -> None:
 
 
 def _posed(image: np.ndarray, scale: float, degrees: float, x: float, y: float) -> np.ndarray:
-    cos, sin, middle = np.cos(np.radians(degrees)), np.sin(np.radians(degrees)), (len(image) - 1) / 2
+    cos, sin, middle = (
+        np.cos(np.radians(degrees)),
+        np.sin(np.radians(degrees)),
+        (len(image) - 1) / 2,
+    )
     matrix = np.array([[cos, sin], [-sin, cos]]) / scale
-    return ndimage.affine_transform(image, matrix, middle - matrix @ [middle + y, middle + x], mode="nearest")
+    return ndimage.affine_transform(
+        image, matrix, middle - matrix @ [middle + y, middle + x], mode="nearest"
+    )
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from mlgen.compositions.library import upgraded_config as upgraded_library
 from mlgen.core.errors import InputError
 from mlgen.templates.models.upgrades import OLD_POSES, upgrade_tensors, upgraded_config
 from mlgen.templates.poses.table import distinct_turns
@@ -54,6 +55,8 @@ def to_version_4(checkpoint: dict[str, Any]) -> None:
     checkpoint["version"] = 4
     if "model" in checkpoint.get("primitives", ()):
         to_version_4(checkpoint["primitives"]["model"])
+    if checkpoint["kind"] == "composition_library":
+        checkpoint["config"] = upgraded_library(checkpoint["config"])
     if "poses" in checkpoint["config"]:
         checkpoint["config"] = upgraded_config(checkpoint["config"])
         if checkpoint["kind"] == "template_mixture" and "training" in checkpoint:

@@ -14,7 +14,8 @@ from mlgen.core.configured import SETTINGS_KEY
 from mlgen.core.errors import InputError
 from mlgen.core.files import PathLike
 from mlgen.core.guest import as_guest
-from mlgen.detected import TemplateDetections
+from mlgen.meeting.detections import TemplateDetections
+from mlgen.meeting.features import FeatureParts
 from mlgen.templates.backgrounds.simple import GRF, IID, Recorded
 from mlgen.templates.front_ends.extractor import Extractor
 from mlgen.templates.models.clusters import Clusters
@@ -33,7 +34,9 @@ KINDS: dict[str, type[Model]] = {
     "template_mixture": TemplateMixture,
     "principal_templates": PrincipalTemplates,
 }
-PRIMITIVES: Any = {k.name: k for k in (GradientEdgels, GaborEdges, OwnPoints, TemplateDetections)}
+PRIMITIVES: Any = {
+    k.name: k for k in (GradientEdgels, GaborEdges, OwnPoints, TemplateDetections, FeatureParts)
+}
 BACKGROUNDS = {kind.name: kind for kind in (IID, GRF, Recorded)}
 
 
@@ -107,7 +110,7 @@ def describe(model: Model) -> dict[str, Any]:
         raise InputError("only mlgen's own primitives can be saved; pass yours as OwnPoints")
     else:
         extra["primitives"] = {"name": model.primitives.name, **vars(model.primitives)}
-        if isinstance(model.primitives, TemplateDetections):
+        if isinstance(model.primitives, TemplateDetections | FeatureParts):
             # A copy, as projecting anew at each save would move the templates by a rounding error.
             extra["primitives"]["model"] = describe(copy.deepcopy(model.primitives.model))
     tensors = {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}

@@ -71,10 +71,10 @@ class LearnConfig:
     unmodelled: float = 0.1
     max_compositions: int = 48
     spare_iterations: int = 30
-    charge: float = 0.3
+    charge: float | None = None
     coverage: float = 0.98
-    branches: int = 2
-    areas: int = 500
+    branches: int | None = None
+    areas: int | None = None
     repair_iterations: int = 20
     save_seconds: float = 10.0
 
@@ -255,7 +255,8 @@ class ComposeConfig(CommandConfig):
 
 @dataclass
 class ParseConfig(ReadingConfig):
-    groupings: int = 8
+    groupings: int | None = None
+    scan: Any = section(SearchConfig)
     overlays: int = 32
     seed: int = 0
 
@@ -275,4 +276,4 @@ SCHEMAS = {kind.__name__.removesuffix("Config").lower(): kind for kind in KINDS}
 
 def owner_of(experiment: str) -> str:
     """Both commands that learn take experiment= from one folder."""
-    return "compose" if experiment in ("cats", "digits", "letters") else "train"
+    return "compose" if experiment in ("animals", "cats", "digits", "letters") else "train"

@@ -1,5 +1,6 @@
 """What is measured of a learned library: on letters, on digits and on animal heads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import mean
 
@@ -12,7 +13,8 @@ from torch import Tensor
 
 from mlgen.compositions.inference.parses import Parse
 from mlgen.compositions.library import CompositionLibrary
-from mlgen.core.images.patches import Patches
+from mlgen.core.images.forms import Reader
+from mlgen.core.images.patches import Patches, as_patches
 from mlgen.core.seeds import seeded_numpy
 from mlgen.data.letters import LETTERS, render_letters
 from mlgen.experiments.study import Findings
@@ -75,46 +77,51 @@ class Digits(LibraryStudy):
     labels: np.ndarray
 
     def examine(self, library: CompositionLibrary) -> Findings:
-        features, baselines = library(self.images).cpu().numpy(), _hogs(self.images)
-        metrics, lines = {}, []
-        for count in LABELS_A_CLASS:
-            pooled = metrics[f"pooled_accuracy_{count}"] = self._accuracy(features, count)
-            best = max(self._accuracy(baseline, count) for baseline in baselines)
-            metrics[f"hog_accuracy_{count}"] = best
-            lines.append(f"Labels a class: {count}. Pooled features {pooled:.3f}, HOG {best:.3f}.")
-        return Findings("\n".join(lines), metrics)
-
-    def _accuracy(self, features: np.ndarray, count: int) -> float:
-        """On all the images that were not labelled, as a mean over draws of the labelled ones."""
-        random, scores = seeded_numpy(0), []
-        classes = [np.flatnonzero(self.labels == label) for label in np.unique(self.labels)]
-        for _ in range(LABEL_DRAWS):
-            known = np.concatenate([random.choice(rows, count, replace=False) for rows in classes])
-            svm = LinearSVC(random_state=0).fit(features[known], self.labels[known])
-            guesses = svm.predict(features)
-            scores.append(float(np.delete(guesses == self.labels, known).mean()))
-        return mean(scores)
+        return _compared(library, self.images, self.labels, LABELS_A_CLASS)
 
 
 @dataclass
 class Animals(LibraryStudy):
-    """The library sees only the cats; its features then have to tell all the classes apart."""
+    """The library's features have to tell all the classes apart, whichever of them it saw."""
 
     least = FOLDS  # images in a class
     everyone: Patches
     labels: np.ndarray
 
     def examine(self, library: CompositionLibrary) -> Findings:
-        pooled = self._accuracy(library(self.everyone).cpu().numpy())
-        best = max(map(self._accuracy, _hogs(self.everyone)))
-        summary = f"{len(set(self.labels))} classes, {FOLDS} folds: "
-        summary += f"pooled features {pooled:.3f}, HOG {best:.3f}."
-        return Findings(summary, {"pooled_accuracy": pooled, "hog_accuracy": best})
+        fewest = np.unique(self.labels, return_counts=True)[1].min()
+        counts = [None, *(count for count in LABELS_A_CLASS if count < fewest)]
+        return _compared(library, self.everyone, self.labels, counts)
 
-    def _accuracy(self, features: np.ndarray) -> float:
+
+def _compared(
+    library: CompositionLibrary, images: Patches, labels: np.ndarray, counts: Sequence[int | None]
+) -> Findings:
+    """With so many labels a class, or for None by cross-validation."""
+    features, metrics, lines = library(images).cpu().numpy(), {}, []
+    kinds = {"pooled": [features], "primitives": [features[:, : library.feature_counts[0]]]}
+    kinds["hog"] = _hogs(images)
+    for count in counts:
+        found = {name: max(_accuracy(f, labels, count) for f in own) for name, own in kinds.items()}
+        metrics |= {f"{name}_accuracy{f'_{count}' * bool(count)}": v for name, v in found.items()}
+        lines.append(
+            f"{f'Labels a class: {count}' if count else f'{FOLDS} folds'}. Pooled features "
+            "{pooled:.3f}, the primitives' alone {primitives:.3f}, HOG {hog:.3f}.".format(**found)
+        )
+    return Findings("\n".join(lines), metrics)
+
+
+def _accuracy(features: np.ndarray, labels: np.ndarray, count: int | None) -> float:
+    if count is None:
         folds = StratifiedKFold(FOLDS, shuffle=True, random_state=0)
-        scores = cross_val_score(LinearSVC(random_state=0), features, self.labels, cv=folds)
-        return float(scores.mean())
+        return float(cross_val_score(LinearSVC(random_state=0), features, labels, cv=folds).mean())
+    random, scores = seeded_numpy(0), []
+    classes = [np.flatnonzero(labels == label) for label in np.unique(labels)]
+    for _ in range(LABEL_DRAWS):
+        known = np.concatenate([random.choice(rows, count, replace=False) for rows in classes])
+        guesses = LinearSVC(random_state=0).fit(features[known], labels[known]).predict(features)
+        scores.append(float(np.delete(guesses == labels, known).mean()))
+    return mean(scores)
 
 
 def _top_models(parses: list[Parse], repaired: bool) -> Tensor:
@@ -129,6 +136,6 @@ def _share(right: Tensor) -> float:
 
 
 def _hogs(images: Patches) -> list[np.ndarray]:
-    pixels = images.stack()[:, 0].double().numpy()
+    pixels = as_patches(images, Reader(1)).stack()[:, 0].double().numpy()
     sides = sorted({max(2, min(images.smallest) // cells) for cells in HOG_CELLS})
     return [np.stack([hog(image, 9, (side, side), (2, 2)) for image in pixels]) for side in sides]

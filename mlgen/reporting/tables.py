@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlgen.compositions.inference.parses import Tree
 from mlgen.core.files import write_atomically
 from mlgen.templates.scanning.detections import Detections
 from mlgen.templates.scoring.reducers import Matches
@@ -19,6 +20,8 @@ from mlgen.templates.scoring.reducers import Matches
 SCORE_FIELDS = ("log_ratio", "template", "scale", "rotation", "x", "y")
 DETECTION_FIELDS = (*SCORE_FIELDS, "width", "height", "label", "correlation", "mirrored")
 CORNER_FIELDS = ("x0", "y0", "x1", "y1")
+OBJECT_FIELDS = ("object", "type", "log_ratio", "scale", "rotation", "mirrored", *CORNER_FIELDS)
+PART_FIELDS = ("object", "part", "layer", "type", "x", "y")
 
 
 def header(fields: Sequence[str]) -> bytes:
@@ -53,6 +56,28 @@ def detection_rows(name: str, found: Detections) -> bytes:
 def count_rows(name: str, found: Detections) -> bytes:
     counts = zip(found.labels, found.label.bincount(minlength=len(found.labels)), strict=True)
     return _encoded([as_text(name), as_text(label), str(int(n))] for label, n in counts)
+
+
+def object_rows(name: str, trees: Sequence[Tree]) -> bytes:
+    rows = (
+        (number, own.root.type, own.log_ratio, own.scale, own.rotation, own.mirrored, *own.box)
+        for number, own in enumerate(trees)
+    )
+    return _encoded([as_text(name), *(f"{value:.8g}" for value in row)] for row in rows)
+
+
+def part_rows(name: str, trees: Sequence[Tree]) -> bytes:
+    """A part's name starts with a letter, or a spreadsheet would take it for a date."""
+    return _encoded(
+        [
+            as_text(name),
+            str(number),
+            f"p{path}",
+            *(f"{v:.10g}" for v in (n.layer, n.type, n.x, n.y)),
+        ]
+        for number, tree in enumerate(trees)
+        for path, n in tree.root.parts()
+    )
 
 
 def _numbers(values: Tensor) -> list[str]:

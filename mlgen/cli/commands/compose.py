@@ -6,6 +6,7 @@ from omegaconf import DictConfig
 
 from mlgen.checkpoints.models import PRIMITIVES, save
 from mlgen.cli.build import build_options, load_checkpoint
+from mlgen.cli.plug_ins import build_front_end
 from mlgen.cli.runs.composing import PICTURES, Composing
 from mlgen.cli.runs.run import Run
 from mlgen.cli.runs.state import STATE
@@ -16,7 +17,8 @@ from mlgen.compositions.library import CompositionLibrary
 from mlgen.compositions.primitives.sources import Primitives
 from mlgen.core.errors import InputError
 from mlgen.data.patch_files import fingerprint
-from mlgen.detected import TemplateDetections
+from mlgen.meeting.detections import TemplateDetections
+from mlgen.meeting.features import FeatureParts
 from mlgen.templates.models.template_model import TemplateModel
 
 
@@ -36,9 +38,9 @@ def run(hydra_config: DictConfig) -> None:
 
     with this.open(len(composing.learner.steps)) as board:
         metrics = composing.run(this.folder, board, config.learn.save_seconds)
-        save(composing.library, this.folder / "library.pt")
-        composing.draw(this.folder, board)
-        this.publish(study.examine(composing.library.to(options.device)), metrics, board)
+        save(library := composing.finished(), this.folder / "library.pt")
+        composing.draw(library, this.folder, board)
+        this.publish(study.examine(library.to(options.device)), metrics, board)
 
 
 def _primitives(whole: ComposeConfig) -> Primitives:
@@ -50,8 +52,13 @@ def _primitives(whole: ComposeConfig) -> Primitives:
         if config.checkpoint is None:
             raise InputError("primitives=templates needs primitives.checkpoint; name a model.pt")
         given["model"] = load_checkpoint(given.pop("checkpoint"), whole, TemplateModel)
+    elif kind is FeatureParts:
+        if whole.front_end["name"] == "pixels":
+            raise InputError("primitives=features needs a front end; leave front_end=pixels out")
+        if whole.front_end["name"] != "gradients":  # which is its own default, with colour
+            given["front_end"] = build_front_end(whole.front_end, kind.channels, whole.seed)
     elif any(whole.front_end.values()):
-        raise InputError("only primitives=templates can have a front_end; leave it out")
+        raise InputError("only primitives=templates and features have a front_end; leave it out")
     if foreign := sorted(given.keys() - {field.name for field in fields(kind)}):
         raise InputError(f"primitives={config.name} has no primitives.{foreign[0]}; leave it out")
     return kind(**given)

@@ -18,7 +18,7 @@ from mlgen.reporting.figures import save_picture
 from mlgen.reporting.overlays import parse_sheet
 
 PICTURES = ("library.png", "tree.png", "parses.png")
-PICTURE_STEPS = 15
+PICTURE_STEPS = 30
 PARSES_SHOWN = 28
 
 
@@ -41,6 +41,9 @@ class Composing:
         library.metadata = {"data_size": self.state.settings["data.size"]}
         return library
 
+    def finished(self) -> CompositionLibrary:
+        return self.library.to(self.learner.device).describe_(self.data).cpu()
+
     def run(self, folder: Path, board: Board, save_seconds: float) -> dict[str, Any]:
         def save() -> None:
             board.flush()  # so that a resumed run's curves have no gap
@@ -52,8 +55,7 @@ class Composing:
         save()
         return self._report(board)
 
-    def draw(self, folder: Path, board: Board) -> None:
-        library = self.library
+    def draw(self, library: CompositionLibrary, folder: Path, board: Board) -> None:
         shown = self.data.some(PARSES_SHOWN)
         parses = library.to(self.learner.device).parse(shown)
         library.cpu()
@@ -89,7 +91,7 @@ class Composing:
                 f"Layer {number}: {len(layer)} compositions with {choices} OR branches, in areas "
                 f"of radius {layer.scale.radius:.3g}; {unmodelled:.0%} of the elements are clutter."
             )
-        plain = {key: value for key, value in vars(learner.primitives).items() if key != "model"}
+        plain = {k: v for k, v in vars(learner.primitives).items() if isinstance(v, int | float)}
         board.text("report", "\n".join(lines))
         print(*lines, sep="\n")
         return {

@@ -18,7 +18,7 @@ from mlgen.data.stacks import read_labels
 from mlgen.experiments.libraries import Animals, Digits, Letters, LibraryStudy
 
 
-def _letters(config: ComposeConfig) -> Letters:
+def _letters(config: ComposeConfig, _: Primitives) -> Letters:
     if config.data.path is not None:
         raise InputError("experiment=letters draws its own images; leave it or data.path out")
     height, width = checked_size(config.data.size) or (64, 64)
@@ -28,25 +28,28 @@ def _letters(config: ComposeConfig) -> Letters:
     return Letters(images, config.study.font, config.seed)
 
 
-def _digits(config: ComposeConfig) -> Digits:
+def _digits(config: ComposeConfig, _: Primitives) -> Digits:
     images = build_source(config.data).read_all()
     labels = read_labels(images.source, len(images))
     _check_classes(labels, Digits.least, images.source)
     return Digits(images, labels)
 
 
-def _cats(config: ComposeConfig) -> LibraryStudy:
+def _animals(config: ComposeConfig, primitives: Primitives) -> LibraryStudy:
     data = config.data
     if (data.root is None) == (data.path is None):
         raise InputError(
-            "experiment=cats needs data.root, a folder of cat heads, or of animal classes of "
+            f"experiment={config.study.name} needs data.root, a folder of cat heads, or of classes of "
             "which one is named like CatHead"
         )
-    everyone = build_source(replace(data, path=data.root or data.path)).read_all()
+    everyone = build_source(
+        replace(data, path=data.root or data.path), primitives.channels
+    ).read_all()
     labels = np.array([name.partition("/")[0] if "/" in name else "" for name in everyone.names])
     if len(set(labels)) == 1:
         return LibraryStudy(everyone)
     cats = torch.tensor([label.lower() in ("cat", "cats", "cathead") for label in labels])
+    cats |= config.study.name == "animals"
     if not cats.any():
         raise InputError(f"{everyone.source} has no folder CatHead, cat or cats; rename the cats'")
     if len(everyone.groups) > 1:
@@ -65,13 +68,15 @@ def _check_classes(labels: np.ndarray, least: int, source: Path) -> None:
         )
 
 
-STUDIES = {"cats": _cats, "digits": _digits, "letters": _letters}
+STUDIES = {"animals": _animals, "cats": _animals, "digits": _digits, "letters": _letters}
 
 
 def library_study(config: ComposeConfig, primitives: Primitives) -> LibraryStudy:
     name, data = config.study.name, config.data
-    if data.root is not None and STUDIES.get(name or "") is not _cats:
-        raise InputError("only experiment=cats takes data.root; name your images with data.path")
+    if data.root is not None and STUDIES.get(name or "") is not _animals:
+        raise InputError(
+            "only experiment=cats and animals take data.root; name your images with data.path"
+        )
     if name is None:
         if data.path is None:
             raise InputError("data.path is not set; name your images, or try experiment=letters")
@@ -80,4 +85,4 @@ def library_study(config: ComposeConfig, primitives: Primitives) -> LibraryStudy
         raise InputError(f"study.name={name}: choose a study with experiment=")
     if isinstance(primitives, OwnPoints):
         raise InputError(f"experiment={name} works on images; use primitives=gradient or gabor")
-    return STUDIES[name](config)
+    return STUDIES[name](config, primitives)

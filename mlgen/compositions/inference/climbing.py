@@ -12,7 +12,7 @@ from mlgen.compositions.model.layer import Layer
 from mlgen.compositions.primitives.draws import Draws
 from mlgen.compositions.primitives.elements import MAX_POINTS, Elements
 
-CANDIDATES = 8
+CANDIDATES = 5
 
 
 @dataclass(frozen=True)

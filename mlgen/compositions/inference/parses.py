@@ -1,6 +1,6 @@
 """Parse trees."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -24,6 +24,7 @@ class Node:
     x: float
     y: float
     children: tuple["Node", ...] = ()
+    place: int = 0  # which child of its parent's composition it is
 
     def walk(self) -> Iterator["Node"]:
         """This node and all below it."""
@@ -31,12 +32,34 @@ class Node:
         for child in self.children:
             yield from child.walk()
 
+    def parts(self, path: str | None = None) -> Iterator[tuple[str, "Node"]]:
+        """Those of them that are compositions, each with a name that it has in every such tree."""
+        yield (path := str(self.type) if path is None else path), self
+        for child in self.children:
+            if child.layer:
+                yield from child.parts(f"{path}/{child.place}")
+
+    def moved(self, move: Callable[[float, float], tuple[float, float]]) -> "Node":
+        children = tuple(child.moved(move) for child in self.children)
+        return Node(self.layer, self.type, *move(self.x, self.y), children, self.place)
+
 
 @dataclass(frozen=True)
 class Tree:
     root: Node
     log_ratio: float  # of its primitives, against pure clutter
     bottom_up: int  # the top composition that was likeliest before repair
+    # The thing is mirrored, turned counter-clockwise as displayed, and so many times its usual size.
+    scale: float = 1.0
+    rotation: float = 0.0
+    mirrored: bool = False
+
+    @property
+    def box(self) -> tuple[float, float, float, float]:
+        """Left, top, right and bottom of its primitives, from the image's corner."""
+        nodes = [node for node in self.root.walk() if not node.layer] or [self.root]
+        xs, ys = [node.x for node in nodes], [node.y for node in nodes]
+        return min(xs), min(ys), max(xs) + 1, max(ys) + 1
 
 
 @dataclass(frozen=True)
@@ -54,8 +77,9 @@ def find_trees(
     ladder: Sequence[Elements],
     copies: int,
     origins: Tensor,
+    holds: Callable[[Tensor], Tensor],
 ) -> list[list[Tree]]:
-    """Each image's trees, over the primitives of its first copy."""
+    """Each image's trees over the primitives of its first copy, where ``holds`` their roots."""
     points, regions = ladder[0][::copies], ladder[-1][::copies]
     found: list[list[Tree]] = [[] for _ in range(len(points))]
     if not regions.present.any():
@@ -70,14 +94,15 @@ def find_trees(
 
     winners, starts, log_ratios = proposals.trees[best], fits.roots[best], fits.log_ratios[best]
     numbers = levels[-1].weights.shape[1] * areas.places.shape[1]
-    for chunk in rows[log_ratios > 0].split(max(1, 4 * chunk_numbers(rows.device) // numbers)):
+    wanted = (log_ratios > 0) & holds(regions.centres[regions.present] + starts)
+    for chunk in rows[wanted].split(max(1, 4 * chunk_numbers(rows.device) // numbers)):
         if not len(chunk):
             break
         roots = _trace(layers, levels, areas[chunk], winners[chunk], starts[chunk], centres[chunk])
         facts = (value[chunk].tolist() for value in (images, log_ratios, proposals.trees[:, 0]))
         for root, image, log_ratio, bottom_up in zip(roots, *facts, strict=True):
             found[image].append(Tree(root, log_ratio, bottom_up))
-    return [sorted(trees, key=lambda tree: -tree.log_ratio) for trees in found]
+    return found
 
 
 def _trace(
@@ -89,26 +114,27 @@ def _trace(
     centres: Tensor,
 ) -> list[Node]:
     """Fit the winners with one branch of each OR, and keep the nodes that explain a primitive."""
-    levels = [level[trees] for level in levels]
+    levels = [level[trees, : int((level.weights[trees] > 0).sum(1).max())] for level in levels]
     levels = _one_branch_each(levels, fit_trees(layers, levels, areas, starts).counts)
     fit = fit_trees(layers, levels, areas, starts)
     roots = (centres + fit.roots)[:, None]
-    # A primitive stands in for its leaf. Each level: (whether it is used, parent, type, position).
+    # A primitive stands in for its leaf. Each level: (whether it is used, parent, place, type, position).
     used = areas.present & (fit.explained > 0.5)
-    parents = levels[-1].parents.gather(1, fit.densities.argmax(1))
-    rows = [(used, parents, areas.evidence.argmax(2), centres[:, None] + areas.places)]
+    leaves = fit.densities.argmax(1)
+    parents, places = (own.gather(1, leaves) for own in (levels[-1].parents, levels[-1].places))
+    rows = [(used, parents, places, areas.evidence.argmax(2), centres[:, None] + areas.places)]
     for level, moves in zip(levels[-2::-1], fit.moves[-2::-1], strict=True):
         used = torch.zeros_like(level.parents).scatter_add_(1, rows[-1][1], rows[-1][0].long()) > 0
-        rows.append((used, level.parents, level.kinds, roots + level.means + moves))
+        rows.append((used, level.parents, level.places, level.kinds, roots + level.means + moves))
     top = trees[:, None]
-    rows.append((top >= 0, torch.zeros_like(top), top, roots))
+    rows.append((top >= 0, torch.zeros_like(top), torch.zeros_like(top), top, roots))
 
     children: dict[tuple[int, int], list[Node]] = {}
     for layer, (used, *fields) in enumerate(rows):
         below, children = children, {}
         columns = [used.nonzero().tolist(), *(field[used].tolist() for field in fields)]
-        for (tree, index), parent, kind, (x, y) in zip(*columns, strict=True):
-            node = Node(layer, kind, x, y, tuple(below.get((tree, index), ())))
+        for (tree, index), parent, place, kind, (x, y) in zip(*columns, strict=True):
+            node = Node(layer, kind, x, y, tuple(below.get((tree, index), ())), place)
             children.setdefault((tree, parent), []).append(node)
     return [children[tree, 0][0] for tree in range(len(trees))]
 

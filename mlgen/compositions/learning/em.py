@@ -11,6 +11,7 @@ from mlgen.compositions.inference.grouping import Areas
 from mlgen.compositions.inference.matching import TINY, Instances, match
 from mlgen.compositions.model.gaussians import clip_axes, identity, outer
 from mlgen.compositions.model.layer import MAX_CHILDREN, Layer
+from mlgen.core.devices import sum_into
 
 PRESENCE_RANGE = (0.02, 0.95)
 DROP_BELOW = 0.15  # a child's presence
@@ -75,23 +76,25 @@ def _choose_types(
     area, composition, child = (weights > 0.01).nonzero().T
     evidence = areas.evidence[area, members[area, composition, child]].clamp(min=1e-3)
     weight, place = weights[area, composition, child, None], composition * MAX_CHILDREN + child
-    owner = one_hot(place, layer.presence.numel()).T.to(weight) * weight.T
     n_types = evidence.shape[1]
 
-    first = one_hot((owner @ evidence.log()).argmax(1), n_types).to(weight)
+    def summed(values: Tensor) -> Tensor:
+        return sum_into((values * weight)[None], place[None], layer.presence.numel())[0]
+
+    first = one_hot(summed(evidence.log()).argmax(1), n_types).to(weight)
     types = first
     for _ in range(branches - 1):
         fits = (types[place] * evidence).sum(1, keepdim=True)
-        gain, best = (owner @ (0.65 + 0.35 * evidence / fits).log()).max(1)
+        gain, best = summed((0.65 + 0.35 * evidence / fits).log()).max(1)
         # A branch has to earn its two numbers.
         types = types + 0.5 * one_hot(best, n_types) * (gain > 3.0)[:, None]
         for _ in range(3):
             shares = types[place] * evidence
-            types = owner @ (shares / shares.sum(1, keepdim=True))
+            types = summed(shares / shares.sum(1, keepdim=True))
             types = types / types.sum(1, keepdim=True).clamp(min=TINY)
         types = types * (types >= BRANCH_SHARE) + first * TINY
         types = types / types.sum(1, keepdim=True)
-    seen = (owner.sum(1) > 0.1).view(-1, MAX_CHILDREN, 1)
+    seen = (summed(torch.ones_like(weight)) > 0.1).view(-1, MAX_CHILDREN, 1)
     return torch.where(seen, (types * (types > 1e-6)).view_as(layer.types), layer.types)
 
 

@@ -3,12 +3,15 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from mlgen.compositions.inference.bottom_up import ascend
+from mlgen.compositions.inference.climbing import climb
 from mlgen.compositions.inference.grouping import areas_of, group
+from mlgen.compositions.inference.regions import pieces_of
 from mlgen.compositions.learning import refinement
 from mlgen.compositions.learning.planning import layers_needed, mean_count, measure
 from mlgen.compositions.learning.search import PROBATION, LearnOptions, Search, advance
@@ -28,7 +31,8 @@ MAX_POOL_POINTS = 2**20
 WANTED_COPIES = 400  # a small set is thinned several times over, to give about this many
 MAX_COPIES = 16
 SETTLING_FACTOR = 3  # the last iterations see more areas, as nothing averages their noise away
-REPAIR_POINTS = 25_000  # in an iteration
+REPAIR_POINTS = 20_000  # in an iteration
+REPAIR_POOL = 3  # iterations' worth of images, whose lower layers are found once
 MAX_LAYERS = 8
 
 
@@ -64,14 +68,22 @@ class Learner:
         self.options, primitives = options or LearnOptions(), primitives or GradientEdgels()
         self.device = resolve_device(self.options.device)
         data = primitives.read(images)
-        self.primitives = primitives.fitted(data)
-        self.points, self.copies = self._pool(self.primitives.read(data))
+        self.primitives = primitives.fitted(data, self.options.seed)
+        self.options = self.options.completed(self.primitives.fills_frame)
+        self.data = self.primitives.read(data)
+        self.points, self.copies = self._pool(self.data)
         self.layers = [layer.changed().to(self.device) for layer in layers]
         self.search, self.steps = search or Search("done"), list(steps)
 
     @property
     def library(self) -> CompositionLibrary:
         return CompositionLibrary(self.primitives, [layer.changed() for layer in self.layers]).cpu()
+
+    def finish(self) -> CompositionLibrary:
+        """Run whatever is left. The library then also shows what its parts look like."""
+        for _ in self:
+            pass
+        return self.library.to(self.device).describe_(self.data).cpu()
 
     @as_guest
     def __iter__(self) -> Iterator[Step]:
@@ -100,8 +112,8 @@ class Learner:
         stage, layer = self.search.stage, self.layers[-1]
         draws = self._draws("step", len(self.steps))
         if stage == "repair":
-            points = self._for_repair(draws)
-            result = refinement.refine(self.layers, self.search, points, self.options, draws)
+            drawn = self._for_repair(draws)
+            result = refinement.refine(self.layers, self.search, *drawn, self.options, draws)
         else:
             wanted = self.options.areas * (SETTLING_FACTOR if stage == "settle" else 1)
             count = math.ceil(wanted * layer.scale.rate / mean_count(elements))
@@ -115,14 +127,29 @@ class Learner:
         self.layers[-1], self.search, self.steps = layer, search, [*self.steps, step]
         return step
 
-    def _for_repair(self, draws: Draws) -> Elements:
-        """Some rows of the pool, each followed by other copies of its image."""
+    def _for_repair(self, draws: Draws) -> tuple[Elements, Elements]:
+        """Some images' primitives, and for each the instances of its copies below the top."""
+        points, below = self._repair_pool
         settling = self.search.in_stage >= self.options.repair_iterations - 2
-        count = self.options.areas * (2 * SETTLING_FACTOR if settling else 1) // 2
-        count = min(count, math.ceil(REPAIR_POINTS / mean_count(self.points)))
-        rows = draws.subset(len(self.points), count)[:, None]
-        others = rows + torch.arange(refinement.GROUPINGS, device=self.device)
-        return self.points[(rows - rows % self.copies + others % self.copies).flatten()]
+        rows = draws.subset(len(points), len(points) if settling else self._repaired_at_once)
+        groupings = torch.arange(refinement.GROUPINGS, device=self.device)
+        return points[rows], below[(len(groupings) * rows[:, None] + groupings).flatten()]
+
+    @property
+    def _repaired_at_once(self) -> int:
+        return min(self.options.areas // 2, math.ceil(REPAIR_POINTS / mean_count(self.points)))
+
+    @cached_property
+    def _repair_pool(self) -> tuple[Elements, Elements]:
+        draws, count = self._draws("repair", 0), refinement.GROUPINGS
+        rows = draws.subset(len(self.points), REPAIR_POOL * self._repaired_at_once)[:, None]
+        others = rows + torch.arange(count, device=self.device)
+        points = self.points[(rows - rows % self.copies + others % self.copies).flatten()]
+        seeds = iter(draws.generator.integers(2**31, size=len(points)).tolist())
+        rungs = [
+            climb(self.layers[:-1], own, count, next(seeds))[-1] for own in points.batches(count)
+        ]
+        return points[::count], Elements.join(rungs)
 
     @torch.no_grad()
     def _ascend(self, elements: Elements, depth: int) -> Elements:
@@ -141,7 +168,8 @@ class Learner:
             data = data.select(draws.permutations(1, len(data))[0] < rows)
         copies = min(MAX_COPIES, math.ceil(min(WANTED_COPIES, rows) / len(data)))
         batches = self.primitives.batches(data, copies, self.options.seed, self.device)
-        points = Elements.join([batch.points for batch in batches])
+        pieces = (piece for batch in batches for piece in pieces_of(batch.points, copies, 0))
+        points = Elements.join([self.primitives.for_layers(piece.points) for piece in pieces])
         if layers_needed(points) == 0:
             raise InputError(
                 "the images have hardly any edges or points, so there is nothing to compose; "
@@ -166,7 +194,4 @@ def compose(
 
     The options are those of ``LearnOptions``. The library comes back on the CPU.
     """
-    learner = Learner(images, primitives, LearnOptions(**options))
-    for _ in learner:
-        pass
-    return learner.library
+    return Learner(images, primitives, LearnOptions(**options)).finish()

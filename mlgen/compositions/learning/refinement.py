@@ -5,17 +5,18 @@ is judged as a whole tree against the primitives, which is also how a parse pick
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from mlgen.compositions.inference.bottom_up import with_clutter
-from mlgen.compositions.inference.climbing import climb, propose
+from mlgen.compositions.inference.bottom_up import ascend, with_clutter
+from mlgen.compositions.inference.climbing import propose
 from mlgen.compositions.inference.grouping import Areas, areas_of, divide, squared_distances
 from mlgen.compositions.inference.matching import TINY
 from mlgen.compositions.inference.top_down import Repair, repair, sum_upwards
 from mlgen.compositions.learning import growth
-from mlgen.compositions.learning.em import BRANCH_SHARE, PRESENCE_RANGE, tidied
+from mlgen.compositions.learning.em import AXIS_RANGE, BRANCH_SHARE, PRESENCE_RANGE, tidied
 from mlgen.compositions.learning.growth import CLUSTER_RADIUS, Leftovers
 from mlgen.compositions.learning.search import (
     PROBATION,
@@ -24,26 +25,32 @@ from mlgen.compositions.learning.search import (
     description_lengths,
     pruned,
 )
+from mlgen.compositions.model.gaussians import clip_axes, outer
 from mlgen.compositions.model.layer import Layer
 from mlgen.compositions.model.trees import Level, unroll
 from mlgen.compositions.primitives.draws import Draws
 from mlgen.compositions.primitives.elements import MAX_POINTS, Elements
 
 GROUPINGS = 4
+TIGHTEST = 0.25  # in slacks
 SEEDS = 8  # an iteration
 CHARGE_FACTOR = 3.0  # these log ratios count every primitive, and are not tempered
 
 
 def refine(
-    layers: Sequence[Layer], search: Search, points: Elements, options: LearnOptions, draws: Draws
+    layers: Sequence[Layer],
+    search: Search,
+    points: Elements,
+    below: Elements,
+    options: LearnOptions,
+    draws: Draws,
 ) -> tuple[Layer, Search]:
-    """One iteration on the primitives of some images, each in ``GROUPINGS`` consecutive rows."""
+    """One iteration on some images' primitives, and on ``GROUPINGS`` rows of instances for each."""
     top, levels = layers[-1], unroll(layers)
-    seed = int(draws.generator.integers(2**31))
-    rungs = [climb(layers, batch, GROUPINGS, seed)[-2:] for batch in points.batches(GROUPINGS)]
-    below, found = (Elements.join(same) for same in zip(*rungs, strict=True))
+    rungs = [ascend(top, own, draws.permutations(len(own), own.width)) for own in below.batches()]
+    found = Elements.join(rungs)
     proposals = propose(top, found, GROUPINGS)
-    regions, points = found[::GROUPINGS], points[::GROUPINGS]
+    regions = found[::GROUPINGS]
     areas = areas_of(points, divide(points, regions), MAX_POINTS)
     # From another copy, so that a seed is not judged on the very primitives that it copies.
     parts = areas_of(below[1::GROUPINGS], divide(below[1::GROUPINGS], regions))
@@ -63,6 +70,8 @@ def refine(
     if exploring:
         roots = fits.roots[torch.arange(len(areas), device=trees.device), weights.argmax(1)]
         top = growth.with_new_children(top, _leftovers(top, parts, posterior, roots))
+    if search.in_stage >= options.repair_iterations and len(levels) > 1:
+        top = _tightened(top, levels[0], fits, trees, weights)
     top = tidied(top)
     charges = CHARGE_FACTOR * options.charge * description_lengths(top, len(areas))
     # The last, larger batches are no more lenient.
@@ -100,6 +109,29 @@ def _m_step(
         types=torch.where(presence[..., None] > 0, types, top.types),
         offsets=top.offsets + shifts,
     )
+
+
+def _tightened(top: Layer, nodes: Level, fits: Repair, trees: Tensor, weights: Tensor) -> Layer:
+    """With the scatter that the children had in whole trees.
+
+    Bottom-up, a random grouping scatters them much further. That excess becomes the looseness.
+    """
+    owner = torch.nn.functional.one_hot(trees.flatten(), len(top)).T * weights.flatten()
+    places = torch.nn.functional.one_hot(nodes.places, top.presence.shape[1]).mT.to(owner)
+    seen, moves = fits.counts.clamp(max=1).flatten(0, 1)[..., None], fits.moves.flatten(0, 1)
+    powers = torch.cat([torch.ones_like(seen), moves, outer(moves).flatten(2)], 2)
+    sums = places @ (owner @ (seen * powers).flatten(1)).unflatten(1, powers.shape[1:])
+    counts, means, squares = (
+        sums[..., :1, None] + 1,
+        sums[..., 1:3],
+        sums[..., 3:].unflatten(2, (2, 2)),
+    )
+    scatter = (squares - outer(means) / counts + TIGHTEST**2 * top.covariances) / counts
+    tight = clip_axes(scatter, TIGHTEST * top.scale.slack, AXIS_RANGE[1] * top.scale.slack)
+    excess = (top.covariances - tight).diagonal(0, 2, 3)[top.presence > 0].mean().clamp(min=0)
+    tightened = top.changed(covariances=tight)
+    tightened.scale = replace(top.scale, looseness=float(excess))
+    return tightened
 
 
 def _best_seeds(layers: Sequence[Layer], parts: Areas, areas: Areas, joint: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,11 +18,15 @@ MAX_COMPOSITIONS = 256
 SEEDS = 3  # an iteration, while growing
 SETTLING_ITERATIONS = 5
 PROBATION = 3  # iterations before a new composition can be dropped
+CLEAN = {"charge": 0.3, "branches": 2, "areas": 500}
+# Most of a photograph's edges are texture, so a part is in few areas and gains little. With
+# alternatives, parts blur into each other.
+CLUTTERED = {"charge": 0.015, "branches": 1, "areas": 1200}
 
 
 @dataclass(frozen=True)
 class LearnOptions:
-    """How a library is learned.
+    """How a library is learned. What is left out follows from whether the images are photographs.
 
     Args:
         unmodelled: a layer stops growing once at most this share of its elements is clutter.
@@ -38,10 +43,10 @@ class LearnOptions:
     unmodelled: float = 0.1
     max_compositions: int = 48
     spare_iterations: int = 30
-    charge: float = 0.3
+    charge: Any = None
     coverage: float = 0.98
-    branches: int = 2
-    areas: int = 500
+    branches: Any = None
+    areas: Any = None
     repair_iterations: int = 20
     device: str | torch.device = "auto"
 
@@ -58,6 +63,10 @@ class LearnOptions:
         }
         for name, (low, high) in ranges.items():
             check_range(name, getattr(self, name), low, high)
+
+    def completed(self, are_cluttered: bool) -> "LearnOptions":
+        usual: Any = CLUTTERED if are_cluttered else CLEAN
+        return replace(self, **{k: v for k, v in usual.items() if getattr(self, k) is None})
 
 
 @dataclass(frozen=True)

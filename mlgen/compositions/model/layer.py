@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from mlgen.compositions.model.gaussians import identity
+
 MAX_CHILDREN = 8
 MIN_CLUTTER_RATE = 0.5
 ROOT_SHARE = 0.6  # the deviation of a root about its area's centre, as a share of the spread
@@ -18,6 +20,8 @@ class Scale:
     rate: float  # the mean number of elements in an area
     spread: float  # their deviation about its centre, along one axis
     slack: float  # the prior deviation of a child about its offset
+    shortlist: int = 0  # the compositions that are matched in full in an area; 0 for all
+    looseness: float = 0.0  # the variance that inference adds to each child's, for its own errors
 
     @property
     def root_spread(self) -> float:
@@ -66,6 +70,10 @@ class Layer(nn.Module):
     @property
     def n_children(self) -> Tensor:
         return (self.presence > 0).sum(1)
+
+    @property
+    def loose_covariances(self) -> Tensor:
+        return self.covariances + self.scale.looseness * identity(self.covariances)
 
     @property
     def clutter_rates(self) -> Tensor:

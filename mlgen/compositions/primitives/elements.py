@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-MAX_POINTS = 2048  # in one image
+MAX_POINTS = 2048  # that are grouped together; an image with more is divided into regions
 
 
 def chunk_numbers(device: torch.device) -> int:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import max_pool2d
 
 from mlgen.compositions.primitives import edges
 from mlgen.compositions.primitives.draws import Draws
@@ -24,10 +25,15 @@ from mlgen.core.images.ranges import stretch_losslessly
 from mlgen.core.images.resizing import resize
 from mlgen.core.images.storage import as_tensor
 
-MAX_FILTERED_PIXELS = 2**22
-MAX_TYPES = 256
+MAX_FILTERED_PIXELS = 2**24
+MAX_TYPES, MAX_OWN_POINTS = 256, 2**18
 MIN_SPACING = 1.0
-EXTENT_IN_SPACINGS = 5.0  # the root mean square distance of an image's edges from their centroid
+# "spacings" make up the root mean square distance of an image's edges from their centroid.
+DRAWINGS = {"spacings": 5.0, "threshold": 0.25, "locality": 0.0, "n_types": 8}
+PHOTOGRAPHS = {"spacings": 11.0, "threshold": 0.04, "locality": 0.5, "n_types": 16}
+FAINT_EDGES = 0.8  # for each strong one. A drawing's edges are all about equally strong
+NEIGHBOURHOOD = 13  # pixels of the filtered image
+MEASURED = 100  # images
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,11 @@ class Primitives(ABC):
     channels = 1  # of the images that it reads
     n_types: int
 
+    @property
+    def fills_frame(self) -> bool:
+        """Whether points lie all over an image. Features are then pooled over its frame."""
+        return False
+
     @abstractmethod
     def read(self, data: Any) -> Patches:
         """Check the input, and stack it by shape."""
@@ -56,9 +67,13 @@ class Primitives(ABC):
     ) -> Iterator[Batch]:
         """An image's points do not depend on the other images."""
 
-    def fitted(self, data: Patches) -> Self:
+    def fitted(self, data: Patches, seed: int = 0) -> Self:
         """With the settings that were left out measured from the data."""
         return self
+
+    def for_layers(self, points: Elements) -> Elements:
+        """The points as compositions see them. The features keep them as they are."""
+        return points
 
     def get_settings(self) -> dict[str, Any]:
         """The kind, and those of its fields that are plain numbers."""
@@ -80,20 +95,26 @@ class Edgels(Primitives):
     Args:
         spacing: the least distance between edgels of like direction, in the input's pixels. The
             filters scale with it. Left out, it follows from the size of what the images show.
-        threshold: the weakest edge, as a share of the image's strongest.
-        n_types: how many directions are told apart.
+        threshold: the weakest edge, as a share of the image's strongest. Left out, it and
+            ``locality`` follow from whether the images are drawings or photographs.
+        n_types: how many directions are told apart. Left out, 8, or 16 for photographs' gradients.
+        locality: the weakest edge, as a share of the strongest near it.
     """
 
     spacing: float | None = None
-    threshold: float = 0.25
-    n_types: int = 8
+    threshold: float | None = None
+    n_types: int = 0
+    locality: float = 0.0
     period: ClassVar[float]
 
     def __post_init__(self) -> None:
         check_range("spacing", self.spacing, MIN_SPACING)
-        if not 0 < self.threshold < 1:
+        check_range("locality", self.locality, 0, 0.99)
+        if self.threshold is not None and not 0 < self.threshold < 1:
             raise InputError(f"`threshold={self.threshold}`: give a share, within (0, 1)")
-        check_range("n_types", self.n_types, 2, 32)
+        if self.spacing and self.threshold and not self.n_types:  # nothing is left to be measured
+            object.__setattr__(self, "n_types", DRAWINGS["n_types"])
+        check_range("n_types", self.n_types or 2, 2, 32)
 
     @abstractmethod
     def filter(self, images: Tensor) -> tuple[Tensor, Tensor]: ...
@@ -113,14 +134,20 @@ class Edgels(Primitives):
                 )
         return images
 
-    def fitted(self, data: Patches) -> Self:
-        if self.spacing is not None:
+    @property
+    def fills_frame(self) -> bool:
+        return bool(self.locality)
+
+    def fitted(self, data: Patches, seed: int = 0) -> Self:
+        if self.spacing is not None and self.threshold is not None:
             return self
-        some = data.take(np.arange(0, len(data), 1 + len(data) // 200))
-        extents = [_extent(image.cpu()) for image in some.unstacked()]
-        known = sorted(extent for extent in extents if extent > 0) or [0.0]
-        spacing = max(MIN_SPACING, round(known[len(known) // 2] / EXTENT_IN_SPACINGS, 2))
-        return replace(self, spacing=spacing)
+        measured = (_measured(image.cpu()) for image in data.some(MEASURED).unstacked())
+        extent, faint = np.median([own for own in measured if own[0] > 0] or [(0, 0)], 0).tolist()
+        usual = PHOTOGRAPHS if faint > FAINT_EDGES else DRAWINGS
+        spacing = max(MIN_SPACING, round(extent / usual["spacings"], 2))
+        own = {} if self.threshold else {key: usual[key] for key in ("threshold", "locality")}
+        own["n_types"] = self.n_types or (usual if own and self.period > math.pi else DRAWINGS)["n_types"]
+        return replace(self, spacing=self.spacing or spacing, **own)  # type: ignore[arg-type]
 
     def batches(
         self, data: Patches, copies: int, seed: int, device: torch.device
@@ -151,7 +178,12 @@ class Edgels(Primitives):
 
     def _strong(self, strength: Tensor) -> Tensor:
         # The floor keeps rounding errors on a flat or evenly shaded image from counting.
-        least = (self.threshold * strength.amax((1, 2), keepdim=True)).clamp(min=1e-3)
+        share = self.threshold or DRAWINGS["threshold"]
+        least = (share * strength.amax((1, 2), keepdim=True)).clamp(min=1e-3)
+        if self.locality:
+            nearby = max_pool2d(strength, (NEIGHBOURHOOD, 1), 1, (NEIGHBOURHOOD // 2, 0))
+            nearby = max_pool2d(nearby, (1, NEIGHBOURHOOD), 1, (0, NEIGHBOURHOOD // 2))
+            least = least.maximum(self.locality * nearby)
         return strength * (strength > least)
 
     def _evidence(self, phases: Tensor) -> Tensor:
@@ -169,6 +201,12 @@ class GradientEdgels(Edgels):
 
     def filter(self, images: Tensor) -> tuple[Tensor, Tensor]:
         return edges.gradient(images)
+
+    def for_layers(self, points: Elements) -> Elements:
+        """In photographs, the same outline is dark on light here and light on dark there."""
+        if not self.fills_frame or self.n_types % 2:
+            return points
+        return replace(points, evidence=(points.evidence + points.evidence.roll(self.n_types // 2, 2)) / 2)
 
 
 @dataclass(frozen=True)
@@ -206,8 +244,8 @@ class OwnPoints(Primitives):
             name = lists.name(group)
             if group.channels != 1 or group.size[1] != 3:
                 raise InputError(f"{name} is no list of points; give (n, 3) rows of x, y, type")
-            if group.size[0] > MAX_POINTS:
-                raise InputError(f"{name} has over {MAX_POINTS:,} points; thin or split it")
+            if group.size[0] > MAX_OWN_POINTS:
+                raise InputError(f"{name} has over {MAX_OWN_POINTS:,} points; thin or split it")
             types = group.pixels[:][:, 0, :, 2].double()
             wrong = ((types != types.round()) | (types < 0) | (types >= limit)).any(1)
             if wrong.any():
@@ -216,7 +254,7 @@ class OwnPoints(Primitives):
         lists.check_finite()
         return lists
 
-    def fitted(self, data: Patches) -> Self:
+    def fitted(self, data: Patches, seed: int = 0) -> Self:
         largest = [int(lists[..., 2].max()) for lists in data.batches() if lists.numel()]
         return replace(self, n_types=self.n_types or 1 + max(largest, default=0))
 
@@ -253,11 +291,15 @@ def _working_images(
     return images, holes is None or mostly_known(holes.to(device), size)[:, 0]
 
 
-def _extent(image: Tensor) -> float:
-    """The root mean square distance of a (1, H, W) image's strong gradients from their centroid."""
+def _measured(image: Tensor) -> tuple[float, float]:
+    """Of a (1, H, W) image: its edges' extent, and how many are faint for each strong one."""
     shrink = max(1, max(image.shape) / 256)
     height, width = (max(1, round(side / shrink)) for side in image.shape[1:])
     pixels, known = _working_images(image[None], (height, width), image.device)
-    strength = (edges.gradient(pixels)[0] * known)[0]
-    strong = (strength > max(1e-3, 0.25 * float(strength.max()))).nonzero().float()
-    return shrink * math.sqrt(strong.var(0, correction=0).sum()) if len(strong) else 0.0
+    strength, angle = edges.gradient(pixels)
+    most = float((strength := strength * known).max())
+    if not len(strong := (strength[0] > max(1e-3, 0.25 * most)).nonzero().float()):
+        return 0, 0
+    ridges = edges.ridges(strength, angle)
+    faint = float((ridges > 0.2 * most).sum() / (ridges > 0.5 * most).sum().clamp(min=1)) - 1
+    return shrink * math.sqrt(strong.var(0, correction=0).sum()), faint

@@ -21,8 +21,8 @@ from mlgen.templates.scanning.views import View
 MAX_PHOTOGRAPHS = 48
 PIXELS = 4_000_000  # in all, at the resolution that the templates see at scale 1
 LOWEST = -10.0  # about the log ratio of a correlation of 0
-GAP_BLUR, LEAST_BLUR = 0.17, 0.05
-HEADROOM = 1.2
+GAP_BLUR, LEAST_BLUR = 0.25, 0.05
+HEADROOM, ALL_FOLDS = 1.2, 1.13
 WIDE_GAP = 0.15
 THINGS = 20  # that are taken to be among such false alarms
 KEPT_SCORES = 4096
@@ -112,6 +112,11 @@ def best_threshold(ranking: Ranking) -> float:
     passed = torch.special.ndtr((levels - candidates[:, None]) / blur) * weights
     f1 = 2 * passed[:, hits].sum(1) / (passed.sum(1) + ranking.n_true)
     return float(candidates[f1.argmax()] ** 2 + LOWEST)
+
+
+def for_all_folds(threshold: float) -> float:
+    """A model that has seen every image scores new ones higher than the folds' models did."""
+    return (threshold - LOWEST) * ALL_FOLDS + LOWEST
 
 
 def just_above(alarms: Tensor) -> float:

@@ -47,7 +47,7 @@ class Terms:
         Also returns each term as a share of its patch's best, and the (n,) sums of those shares.
         """
         best = self.log_joint.detach().flatten(0, 1).amax(0)
-        best = torch.empty_like(best).copy_(best.amax((0, 1)))  # so that subtracting it vectorizes
+        best = best.amax((0, 1)).expand_as(best).contiguous()  # so that subtracting it vectorizes
         shares = (self.log_joint - best).clamp_(min=LOWEST_EXPONENT).exp_()
         totals = shares.flatten(0, 1).sum(0).sum((0, 1))
         whole = add_component(self.score.null, best[0, 0] + totals.log(), self._variances)

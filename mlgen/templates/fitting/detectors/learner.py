@@ -37,6 +37,7 @@ from mlgen.templates.scanning.calibration import (
     Calibration,
     against_false_alarms,
     best_threshold,
+    for_all_folds,
     just_above,
     with_unboxed,
 )
@@ -382,7 +383,8 @@ class DetectorFit:
             torch.cat([*alarms, torch.tensor([LOWEST + 1, LOWEST])]).sort(descending=True).values
         )
         windows = sum(tile.count for tile in chain(*self.tiles))
-        calibration = Calibration(scores[:KEPT_SCORES].float(), windows, thresholds)
+        defaults = thresholds if self.given.are_crops else list(map(for_all_folds, thresholds))
+        calibration = Calibration(scores[:KEPT_SCORES].float(), windows, defaults)
         return calibration, None if self.given.are_crops else evaluated(thresholds)
 
     def _complete(self, model: Detector, fits: Sequence[ClassFit], grounds: Tensor) -> None:

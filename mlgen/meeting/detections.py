@@ -1,4 +1,4 @@
-"""Where the two halves meet: a template model's detections as the primitives of compositions."""
+"""A template model's detections as the primitives of compositions."""
 
 import copy
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 
-from mlgen.compositions.primitives.elements import MAX_POINTS, Elements
+from mlgen.compositions.primitives.elements import Elements
 from mlgen.compositions.primitives.sources import Batch, Primitives, read_images
 from mlgen.core.errors import InputError
 from mlgen.core.images.patches import Patches
@@ -19,6 +19,15 @@ from mlgen.templates.scanning.scan import Scan
 SCAN = Scan(min_scale=1, max_scale=1, rotations=(0,), overlap=0.4, mirror=False)
 DOUBT = 0.1  # the share of a detection's evidence that is spread over all templates
 BATCH = 64
+
+
+def restored(model: TemplateMixture, settings: dict[str, Any]) -> TemplateMixture:
+    """A copy, with the state that a library's settings hold."""
+    model = copy.deepcopy(model)
+    if "model" in settings:
+        saved = settings["model"].items()
+        model.load_state_dict({n: torch.tensor(v, dtype=torch.float64) for n, v in saved})
+    return model
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,11 +60,7 @@ class TemplateDetections(Primitives):
         return super().get_settings() | {"model": self.model.state_dict()}
 
     def with_settings(self, settings: dict[str, Any]) -> Self:
-        model = copy.deepcopy(self.model)
-        if "model" in settings:
-            saved = settings["model"].items()
-            model.load_state_dict({n: torch.tensor(v, dtype=torch.float64) for n, v in saved})
-        return super().with_settings(settings | {"model": model})
+        return super().with_settings(settings | {"model": restored(self.model, settings)})
 
     def read(self, data: Any) -> Patches:
         return read_images(data, self.channels)
@@ -69,8 +74,8 @@ class TemplateDetections(Primitives):
             indices, parts = list(range(start, min(start + BATCH, len(images)))), []
             for index in indices:
                 image = as_image(images[index], data.describe(index), self.channels)
-                found = scanner.detect(image, SCAN, -torch.inf, MAX_POINTS)[0]
-                found = found[found.correlation >= self.threshold][:MAX_POINTS]
+                found = scanner.detect(image, SCAN, -torch.inf)[0]
+                found = found[found.correlation >= self.threshold]
                 xy = torch.stack([found.x, found.y], 1).to(device, torch.float32).repeat(copies, 1)
                 rows = torch.arange(copies, device=device).repeat_interleave(len(found))
                 types = found.template.to(device).repeat(copies)

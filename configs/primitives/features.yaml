@@ -1,0 +1,2 @@
+# Part types that a template mixture learns over front_end.
+name: features

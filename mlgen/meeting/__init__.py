@@ -1,0 +1,1 @@
+"""Where the two halves meet: template models as the primitives of compositions."""
