@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from benchmarks import batches, iterations, parsing, scaling, scanning
+from benchmarks import batches, commands, iterations, jobs, parsing, scaling, scanning
 from benchmarks.timing import Result, Settings, hardware
 from benchmarks.workloads import WORKLOADS
 
@@ -25,6 +25,9 @@ BENCHMARKS: dict[str, Callable[[Settings], Iterator[Result]]] = {
     "batches": batches.measure,
     "scanning": scanning.measure,
     "parsing": parsing.measure,
+    "jobs": jobs.measure,
+    "commands": commands.measure,
+    "gigapixel": commands.gigapixel,
 }
 
 

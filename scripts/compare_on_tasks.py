@@ -27,13 +27,18 @@ TABLES |= {"best_f1": "F1 at the best threshold", "train": "Seconds of training"
 TABLES |= {"scan": "Seconds of scanning"}
 
 
-def of_mlgen(pretrained: bool, train: Split, test: Split) -> Figures:
+def of_mlgen(name: str, keep: Path | None, train: Split, test: Split) -> Figures:
     start = time.perf_counter()
-    model = mlgen.Detector(front_end=mlgen.front_ends.Pretrained() if pretrained else None)
+    model = mlgen.Detector(
+        front_end=mlgen.front_ends.Pretrained() if name == "pretrained" else None
+    )
     mlgen.fit(model, train.images, boxes=train.boxes, device="cpu")
     trained = time.perf_counter()
     metrics = model.evaluate(test.images, test.boxes).metrics()
-    return metrics | {"train": trained - start, "scan": time.perf_counter() - trained}
+    metrics |= {"train": trained - start, "scan": time.perf_counter() - trained}
+    if keep:
+        mlgen.save(model, keep / f"{name}-{train.images.paths[0].parents[1].name}.pt")
+    return metrics
 
 
 def of_peer(learn: Callable[[Split], Finder], train: Split, test: Split) -> Figures:
@@ -68,11 +73,11 @@ def main() -> None:
     parser.add_argument("--dlib", type=Path, help="a Python that has dlib and NumPy")
     names = ["gradients", "pretrained", "head", "dlib", "opencv"]
     parser.add_argument("--only", nargs="+", choices=names, default=names)
-    parser.add_argument("--keep", type=Path, help="a folder of finished cells, to stop and go on")
+    parser.add_argument("--keep", type=Path, help="a folder of finished cells and models")
     given = parser.parse_args()
     methods = {
-        "gradients": partial(of_mlgen, False),
-        "pretrained": partial(of_mlgen, True),
+        "gradients": partial(of_mlgen, "gradients", given.keep),
+        "pretrained": partial(of_mlgen, "pretrained", given.keep),
         "head": partial(of_peer, train_head),
         "dlib": partial(of_peer, partial(train_dlib, given.dlib)),
         "opencv": partial(of_peer, train_opencv),

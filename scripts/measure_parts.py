@@ -30,7 +30,9 @@ def letters(library: mlgen.CompositionLibrary, font: str, seed: int) -> float:
     random, pages = np.random.default_rng(seed), []
     for large in render_letters(font, 256).repeat(ALPHABETS, 1, 1).numpy():
         side, page = round(64 * 0.7 * 2 ** random.random()), Image.new("L", (PAGE, PAGE), 255)
-        turned = Image.fromarray(large).rotate(random.uniform(-30, 30), Image.Resampling.BICUBIC, fillcolor=255)
+        turned = Image.fromarray(large).rotate(
+            random.uniform(-30, 30), Image.Resampling.BICUBIC, fillcolor=255
+        )
         page.paste(turned.resize((side, side)), ((PAGE - side) // 2,) * 2)
         pages.append(page)
     nearest = torch.cdist(library(pages, **SEARCH), library(render_letters(font))).argmin(1)
@@ -42,7 +44,15 @@ def landmarks(faces: list[Face], seed: int) -> tuple[float, float]:
     random = np.random.default_rng(seed)
     people = random.permutation(sorted({face.person or face.image.name for face in faces}))
     unseen = set(people[: len(people) // 4])
-    crops = [[_crop(face, random) for face in faces if ((face.person or face.image.name) in unseen) == is_test for _ in range(CROPS)] for is_test in (False, True)]
+    crops = [
+        [
+            _crop(face, random)
+            for face in faces
+            if ((face.person or face.image.name) in unseen) == is_test
+            for _ in range(CROPS)
+        ]
+        for is_test in (False, True)
+    ]
     library = mlgen.compose([image for image, _ in crops[0]], seed=seed)
     parses = [library.parse([image for image, _ in own]) for own in crops]
     truth = [np.stack([points for _, points in own]) for own in crops]
@@ -50,8 +60,12 @@ def landmarks(faces: list[Face], seed: int) -> tuple[float, float]:
     for with_parts in (True, False):
         table, guesses = DictVectorizer(sparse=False), []
         for axis in (0, 1):
-            known, asked = ([_positions(parse, axis, with_parts) for parse in own] for own in parses)
-            ridge = RidgeCV(np.logspace(0, 6, 13)).fit(table.fit_transform(known), truth[0][..., axis])
+            known, asked = (
+                [_positions(parse, axis, with_parts) for parse in own] for own in parses
+            )
+            ridge = RidgeCV(np.logspace(0, 6, 13)).fit(
+                table.fit_transform(known), truth[0][..., axis]
+            )
             guesses.append(ridge.predict(table.transform(asked)))
         distances = np.linalg.norm(np.stack(guesses, 2) - truth[1], axis=2).mean(1)
         errors.append(np.mean(distances / np.linalg.norm(truth[1][:, 0] - truth[1][:, 1], axis=1)))

@@ -41,7 +41,7 @@ def faint(count):
 
 def cases(count):
     """{name: (model, patches, variance component)}, with about ``count`` patches of each size."""
-    shifts, turns = Poses(shifts=True), Poses((1, 1.5), (15,), True, 1)
+    shifts, turns = Poses(shifts=True), Poses((1, 1.5), (15,), True, 1, paper_scales=True)
     plain = windows([(6, 7)], 6 * count)
     extreme = [p * gain for p in windows([(6, 7)], count) for gain in (1e-200, 1e-30, 1e25, 1e200)]
     return {
@@ -55,6 +55,7 @@ def cases(count):
         "published": (random_model(8, (5, 5), shifts, one_sided=False), plain, None),
         "on its side": (random_model(9, (4, 5), Poses((1, 1.2), (0, 90), True, 1)), plain, None),
         "mirrored": (random_model(10, (4, 5), replace(turns, mirror=True)), plain, None),
+        "wide scales": (random_model(11, (4, 5), Poses((0.8, 1.6), shifts=True)), plain, None),
         "extreme gains": (random_model(7, (6, 7)), extreme, None),
     }
 

@@ -7,10 +7,10 @@ from scipy.ndimage import map_coordinates
 from scipy.special import logsumexp
 
 
-def warp(template, scale, degrees, snap=False):
+def warp(template, scale, degrees, snap=False, seen=1):
     """A (C, h, w) template scaled, then turned counter-clockwise, and cropped to its support.
 
-    Returns the pixels and the support.
+    Only the central share ``seen`` of each side is kept. Returns the pixels and the support.
     """
     if snap and degrees % 180 == 90:
         template, degrees = np.rot90(template, int(degrees // 90), (1, 2)), 0
@@ -21,7 +21,7 @@ def warp(template, scale, degrees, snap=False):
     # y points down, so a counter-clockwise turn takes (1, 0) to (cos, -sin).
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
     u, v = (cos * x - sin * y) / scale, (sin * x + cos * y) / scale
-    support = (abs(u) < w / 2 - 1e-6) & (abs(v) < h / 2 - 1e-6)
+    support = (abs(u) < seen * w / 2 - 1e-6) & (abs(v) < seen * h / 2 - 1e-6)
     source = [v + (h - 1) / 2, u + (w - 1) / 2]
     pixels = np.stack([map_coordinates(c, source, order=1, mode="nearest") for c in template])
     rows, columns = support.any(1), support.any(0)
@@ -56,7 +56,12 @@ def terms(model, patch, flipped=False):
         rate, own, prior_in_reach = p["rates"][m], {}, 0.0
         for z, scale in enumerate(poses.scales):
             for a, degrees in enumerate(poses.rotations):
-                pixels, support = warp(template, scale, degrees, poses.tidy and poses.shifts)
+                common, snap = (
+                    1 if poses.paper_scales else min(poses.scales) / scale,
+                    poses.tidy and poses.shifts,
+                )
+                pixels, support = warp(template, scale, degrees, snap, max(common, 2 / 3))
+                share = warp(template, scale, degrees, snap, common)[1].sum() / support.sum()
                 bh, bw = support.shape
                 places = [
                     (t, c) for t in corners(height, bh, poses) for c in corners(width, bw, poses)
@@ -68,7 +73,7 @@ def terms(model, patch, flipped=False):
                     on = (top + i >= 0) & (top + i < height) & (left + j >= 0) & (left + j < width)
                     i, j = i[on], j[on]
                     s = correlation(pixels[:, i, j].ravel(), patch[:, top + i, left + j].ravel())
-                    variance = p["sigmas"][m] ** 2 * template[0].size / len(i)
+                    variance = p["sigmas"][m] ** 2 * template[0].size / (share * len(i))
                     own[m, scale, degrees, top + (bh - 1) / 2, left + (bw - 1) / 2] = (
                         math.log(p["weights"][m] * side * prior / len(places))
                         + math.log(rate / (1 - math.exp(-2 * rate)))

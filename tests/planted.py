@@ -6,7 +6,7 @@ import numpy as np
 import oracle
 import torch
 from PIL import Image
-from scipy.ndimage import gaussian_filter
+from scipy.ndimage import affine_transform, gaussian_filter
 from scipy.optimize import linear_sum_assignment
 
 import mlgen
@@ -47,6 +47,44 @@ def plant(seed, n_templates, size, patch_sizes, poses, count=240, noise=0.3, aro
         y=y,
         x=x,
     )
+
+
+def blobs(seed, count, side=24):
+    """Smooth things that fade out before the rim of their disc."""
+    radii = np.hypot(*np.mgrid[:side, :side] - (side - 1) / 2)
+    return textures(np.random.default_rng(seed), count, (side, side), side / 12) * np.exp(
+        -((radii / (0.36 * side)) ** 4)
+    )
+
+
+def posed(image, scale=1, degrees=0, x=0, y=0, mirrored=False):
+    """Mirrored, scaled, turned counter-clockwise as displayed, and shifted, by cubic splines."""
+    cos, sin, middle = (
+        np.cos(np.radians(degrees)),
+        np.sin(np.radians(degrees)),
+        (len(image) - 1) / 2,
+    )
+    matrix = np.array([[cos, sin], [-sin, cos]]) / scale
+    image = image[:, ::-1] if mirrored else image
+    return affine_transform(
+        image, matrix, middle - matrix @ [middle + y, middle + x], mode="nearest"
+    )
+
+
+def pile(seed, things, count, most_angle=180, noise=0.3, scales=(1, 1), mirror=False):
+    """Images of the things at random poses, their classes, and (count, 5) poses for ``posed``."""
+    rng = np.random.default_rng(seed)
+    low, high = [scales[0], -most_angle, -1.2, -1.2, 0], [scales[1], most_angle, 1.2, 1.2, mirror]
+    poses, labels = rng.uniform(low, high, (count, 5)), np.arange(count) % len(things)
+    poses[:, 4] = poses[:, 4].round()
+    images = np.stack([posed(things[k], *pose) for k, pose in zip(labels, poses, strict=True)])
+    return (images + rng.normal(0, noise, images.shape)).astype(np.float32), labels, poses
+
+
+def is_sorted(found, labels):
+    """Whether the classes are the planted ones, under some numbering."""
+    found = np.asarray(found).tolist()
+    return len(set(zip(found, labels, strict=True))) == len(set(labels)) == len(set(found))
 
 
 def pair_up(model, templates):

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from mlgen.checkpoints.files import FORMAT, VERSION, FrontEndError, damage_reported, read, write
-from mlgen.compositions.library import CompositionLibrary
+from mlgen.compositions.library import PRIMITIVES_KEY, CompositionLibrary
 from mlgen.compositions.primitives.sources import GaborEdges, GradientEdgels, OwnPoints
 from mlgen.core.configured import SETTINGS_KEY
 from mlgen.core.errors import InputError
@@ -113,7 +113,8 @@ def describe(model: Model) -> dict[str, Any]:
         if isinstance(model.primitives, TemplateDetections | FeatureParts):
             # A copy, as projecting anew at each save would move the templates by a rounding error.
             extra["primitives"]["model"] = describe(copy.deepcopy(model.primitives.model))
-    tensors = {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}
+    state = (item for item in model.state_dict().items() if not item[0].startswith(PRIMITIVES_KEY))
+    tensors = {name: value.to("cpu", copy=True) for name, value in state}
     header = {"format": FORMAT, "version": VERSION, "kind": kind, "config": model.get_config()}
     return header | {"state_dict": tensors, "metadata": model.metadata} | extra
 

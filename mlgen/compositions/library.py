@@ -32,6 +32,7 @@ GROUPINGS = 4
 MAX_GROUPINGS = 64
 MAX_SAMPLES = 10_000
 PICTURED, PICTURED_PIXELS = 160, 2**22  # the most images, and pixels, that the means are taken over
+PRIMITIVES_KEY = "primitives."
 POSED_AT_ONCE = 32  # images
 
 
@@ -123,7 +124,9 @@ class CompositionLibrary(ConfiguredModule):
             some = data.some(min(PICTURED, 1 + PICTURED_PIXELS // math.prod(data.groups[-1].size)))
             instances, like = list(map(in_trees, self.parse(some))), self.layers[0].priors
             for batch in self.primitives.batches(some, 1, 0, like.device):
-                for piece in pieces_of(self.primitives.for_layers(batch.points.to(like.dtype)), 1, 0):
+                for piece in pieces_of(
+                    self.primitives.for_layers(batch.points.to(like.dtype)), 1, 0
+                ):
                     found = in_areas(self.layers, climb(self.layers, piece.points, 1, 0))
                     for index, rows in zip(batch.indices[piece.images], found, strict=True):
                         instances[index] = torch.cat([instances[index], rows])
@@ -185,7 +188,14 @@ class CompositionLibrary(ConfiguredModule):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         means = state.get(prefix + "means")
         self.means = None if means is None else self.layers[0].priors.new_empty(means.shape)
+        own = [key for key in state if key.startswith(prefix + PRIMITIVES_KEY)]
+        saved = {key.removeprefix(prefix + PRIMITIVES_KEY): state.pop(key) for key in own}
         super()._load_from_state_dict(state, prefix, *rest)
+        self.primitives = self.primitives.with_state(saved)
+
+    def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        state |= {prefix + PRIMITIVES_KEY + k: v for k, v in self.primitives.get_state().items()}
 
     def _parses(
         self, data: Patches, groupings: int | None, seed: int
@@ -230,7 +240,9 @@ class CompositionLibrary(ConfiguredModule):
                 ladder = climb(layers, self.primitives.for_layers(piece.points), copies, seed)
                 rows = slice(piece.images.start * copies, piece.images.stop * copies)
                 counted = [piece.holds(own.centres) for own in ladder]
-                own = self.pooling.sums(layers, [piece.points, *ladder[1:]], Frame(*(v[rows] for v in frame)), counted)
+                own = self.pooling.sums(
+                    layers, [piece.points, *ladder[1:]], Frame(*(v[rows] for v in frame)), counted
+                )
                 sums[piece.images] += own.unflatten(0, (-1, copies)).mean(1)
                 if levels is not None:
                     found = find_trees(

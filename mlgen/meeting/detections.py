@@ -1,9 +1,8 @@
 """A template model's detections as the primitives of compositions."""
 
-import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
 
@@ -19,15 +18,6 @@ from mlgen.templates.scanning.scan import Scan
 SCAN = Scan(min_scale=1, max_scale=1, rotations=(0,), overlap=0.4, mirror=False)
 DOUBT = 0.1  # the share of a detection's evidence that is spread over all templates
 BATCH = 64
-
-
-def restored(model: TemplateMixture, settings: dict[str, Any]) -> TemplateMixture:
-    """A copy, with the state that a library's settings hold."""
-    model = copy.deepcopy(model)
-    if "model" in settings:
-        saved = settings["model"].items()
-        model.load_state_dict({n: torch.tensor(v, dtype=torch.float64) for n, v in saved})
-    return model
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,12 +45,6 @@ class TemplateDetections(Primitives):
     @property
     def channels(self) -> int:  # type: ignore[override]
         return self.model.channels
-
-    def get_settings(self) -> dict[str, Any]:
-        return super().get_settings() | {"model": self.model.state_dict()}
-
-    def with_settings(self, settings: dict[str, Any]) -> Self:
-        return super().with_settings(settings | {"model": restored(self.model, settings)})
 
     def read(self, data: Any) -> Patches:
         return read_images(data, self.channels)

@@ -46,13 +46,14 @@ def subspaces(units: Tensor, labels: Tensor, count: int, rank: int) -> Tensor:
         # The other patches fill in the directions that a small class lacks.
         some = torch.cat([rows[own], 1e-3 * rows[~own][: 2 * rank]]).double()
         rest = some - (some @ mean.double())[:, None] * mean
-        bases.append(torch.cat([mean[None], _principal(rest, rank - 1).to(mean)]))
+        bases.append(torch.cat([mean[None], principal_axes(rest, rank - 1)[1].to(mean)]))
     return torch.stack(bases).view(count, rank, *units.shape[1:])
 
 
-def _principal(rows: Tensor, count: int) -> Tensor:
-    if len(rows) < count:
-        rows = torch.cat([rows, rows.new_zeros(count - len(rows), rows.shape[1])])
-    if len(rows) > rows.shape[1]:
-        return torch.linalg.eigh(rows.T @ rows)[1][:, -count:].flip(1).T
-    return normalize(torch.linalg.eigh(rows @ rows.T)[1][:, -count:].flip(1).T @ rows)
+def principal_axes(rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The largest singular values of (n, D) float64 rows, and their (count, D) unit vectors."""
+    rows = torch.cat([rows, rows.new_zeros(max(0, count - len(rows)), rows.shape[1])])
+    is_tall = len(rows) > rows.shape[1]
+    values, vectors = torch.linalg.eigh(rows.T @ rows if is_tall else rows @ rows.T)
+    values, vectors = values[-count:].flip(0), vectors[:, -count:].flip(1).T
+    return values.clamp(min=0).sqrt(), vectors if is_tall else normalize(vectors @ rows)

@@ -8,7 +8,6 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
-STATUS = Path("/proc/self/status")
 Outcome = TypeVar("Outcome")
 
 
@@ -19,11 +18,11 @@ def in_fresh_process(job: Callable[..., Outcome], *arguments: Any) -> tuple[Outc
 
 
 def _watched(job: Callable[..., Outcome], *arguments: Any) -> tuple[Outcome, float]:
-    done, readings = threading.Event(), [_megabytes()]
+    done, readings = threading.Event(), [megabytes()]
 
     def watch() -> None:
         while not done.wait(0.01):
-            readings.append(_megabytes())
+            readings.append(megabytes())
 
     threading.Thread(target=watch, daemon=True).start()
     outcome = job(*arguments)
@@ -31,5 +30,7 @@ def _watched(job: Callable[..., Outcome], *arguments: Any) -> tuple[Outcome, flo
     return outcome, max(readings)
 
 
-def _megabytes() -> float:
-    return int(re.findall(r"RssAnon:\s*(\d+)", STATUS.read_text())[0]) / 1024
+def megabytes(process: int | str = "self") -> float:
+    """0 for a process that has ended."""
+    found = re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{process}/status").read_text())
+    return int(found[0]) / 1024 if found else 0

@@ -22,6 +22,7 @@ SCALES = (0.7, 0.84, 1.0, 1.2, 1.4)
 class Finder(NamedTuple):
     find: Callable[[Image.Image], Tensor]  # (n, 5) corners and a score
     threshold: float
+    seconds: Callable[[np.ndarray, int], float] | None = None  # of a scan with so many filters
 
 
 class Split:
@@ -99,4 +100,9 @@ def train_dlib(python: Path, train: Split) -> Finder:
     choices = [[reshaped(*pair, *span) for pair in train] for span in DLIB_SPANS]
     ask((round(side**2), [plain(image) for image, _ in train], choices))
     scale = torch.tensor([zoom] * 4 + [1])
-    return Finder(lambda image: torch.tensor(ask(plain(image))).view(-1, 5) / scale, 0.0)
+
+    def seconds(image: np.ndarray, count: int) -> float:
+        size = [round(zoom * length) for length in image.shape[:2]]
+        return float(ask((image.shape, image.tobytes(), count, size)))
+
+    return Finder(lambda image: torch.tensor(ask(plain(image))).view(-1, 5) / scale, 0.0, seconds)

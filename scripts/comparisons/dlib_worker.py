@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -31,10 +32,17 @@ def main() -> None:
     else:
         sys.exit("dlib accepts none of these boxes")
     answer(None)
+    run = dlib.simple_object_detector.run_multiple
     with suppress(EOFError):
         while True:
-            image = pixels(pickle.load(sys.stdin.buffer))
-            found, scores, _ = dlib.simple_object_detector.run_multiple([detector], image, 0, -1.0)
+            question = pickle.load(sys.stdin.buffer)
+            if len(question) > 2:  # to be timed, with so many filters and at this size
+                image, (count, (height, width)) = pixels(question), question[2:]
+                start = time.perf_counter()
+                run([detector] * count, dlib.resize_image(image, height, width), 0, 0.0)
+                answer(time.perf_counter() - start)
+                continue
+            found, scores, _ = run([detector], pixels(question), 0, -1.0)
             rows = zip(found, scores, strict=True)
             answer([[b.left(), b.top(), b.right(), b.bottom(), score] for b, score in rows])
 

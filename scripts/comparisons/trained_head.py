@@ -39,7 +39,8 @@ class Head(nn.Module):
         return self.head([fused]), torch.cat([corners, corners + STRIDE], 1)
 
 
-def train_head(train: Split) -> Finder:
+def train_head(train: Split, steps: int = STEPS) -> Finder:
+    """With few ``steps`` it only serves to be timed."""
     torch.manual_seed(0)
     network = timm.create_model(BACKBONE, True, features_only=True, out_indices=(1, 2, 3, 4)).eval()
     config, zoom = network.pretrained_cfg, min(64, max(40, train.side)) / train.side
@@ -51,16 +52,17 @@ def train_head(train: Split) -> Finder:
         fine, *others = network(images.contiguous(memory_format=torch.channels_last))
         return [nn.functional.avg_pool2d(fine, 2), *others]
 
+    count = min(CROPS, BATCH * steps)
     examples = [pair for pair in train if len(pair[1])]
     crops, boxes = zip(
-        *(_crop(*examples[n % len(examples)], zoom) for n in range(CROPS)), strict=True
+        *(_crop(*examples[n % len(examples)], zoom) for n in range(count)), strict=True
     )
     batches = map(features, torch.stack(crops).split(16))
     cached = [torch.cat(stage) for stage in zip(*batches, strict=True)]
     model = Head(network.feature_info.channels())
     optimizer = torch.optim.AdamW(model.parameters(), RATE)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, RATE, total_steps=STEPS)
-    for rows in torch.randint(CROPS, (STEPS, BATCH)):
+    for rows in torch.randint(count, (steps, BATCH)):
         outputs, anchors = model([stage[rows] for stage in cached])
         targets = [{"boxes": boxes[r], "labels": torch.zeros(len(boxes[r])).long()} for r in rows]
         losses = model.compute_loss(targets, outputs, [anchors] * BATCH, [len(anchors)])

@@ -52,6 +52,11 @@ def array(name: str) -> Callable[[Path], np.ndarray]:
     return lambda folder: np.load(folder / name)
 
 
+def likelihood(folder: Path) -> np.ndarray:
+    """For fits whose start may fall another way by rounding."""
+    return np.array([json.loads((folder / "metrics.json").read_bytes())["log_ratio"]])
+
+
 def explained(folder: Path) -> np.ndarray:
     """The share of the primitives that a library's first layer models."""
     layers = json.loads((folder / "metrics.json").read_bytes())["layers"]
@@ -86,6 +91,25 @@ def checks(device: str, scratch: Path) -> Iterator[Check]:
         yield Check(
             "train_variance", [*train, "poses=shifts", "model.variance=true"], tensors, 1e-3
         )
+        yield Check("train_rank", [*train, "model.rank=3", "poses=shifts"], likelihood, 1e-2)
+        clusters = ["train", patches, "model=clusters", "model.n_clusters=2"]
+        yield Check("train_clusters", clusters, likelihood, 0.1)
+        scores = columns("scores.csv", "log_ratio", "cluster")
+        yield Check("score_clusters", ["score", model("train_clusters"), patches], scores, 1e-3)
+        (scratch / "boxes.csv").write_text("name,x0,y0,x1,y1\nphotos/camera.png,20,20,120,130")
+        boxed = [
+            "train",
+            "model=detector",
+            f"data.path={scratch}/photos",
+            f"data.boxes={scratch}/boxes.csv",
+        ]
+        yield Check("train_boxes", boxed, tensors, 0.2)
+        finding = ["detect", model("train_boxes"), f"data.path={scratch}/photos", "top_k=1"]
+        yield Check(
+            "detect_boxes", finding, columns("detections.csv", "log_ratio", "x0", "y1"), 1e-2
+        )
+    yield Check("train_circle", [*train, "poses=circle"], likelihood, 0.1)
+    yield Check("align", ["align", model("train_circle"), patches], array("averages.npy"), 1e-2)
     scores = columns("scores.csv", "log_ratio")
     yield Check("score", ["score", model("train"), patches], scores, 1e-4)
     detect = ["detect", model("train_detector"), f"data.path={scratch}/scene.png"]
@@ -101,6 +125,10 @@ def checks(device: str, scratch: Path) -> Iterator[Check]:
         yield Check("compose_twice", compose, tensors, 0, reference=device)
     parse = ["parse", model("compose"), letters, "overlays=1"]
     yield Check("parse", parse, array("features.npy"), 0.05)
+    if on_gpu:
+        yield Check("parse_posed", [*parse, "scan.rotations=[0,20]"], array("features.npy"), 0.2)
+        parts = ["compose", patches, "primitives=features", *compose[2:]]
+        yield Check("compose_features", parts, explained, 0.15)
 
 
 def compare(check: Check, device: str, scratch: Path) -> dict[str, Any]:

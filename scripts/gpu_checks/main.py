@@ -25,7 +25,7 @@ SECONDS = 465
 LOG_TAIL = 4000
 # In order of importance, with sizes that are meant to leave time for all of them.
 BENCHMARKS = {"large": 200_000, "eyes": None, "noses": None, "natural": None, "scanning": None}
-BENCHMARKS |= {"parsing": 260, "batches": 20_000, "scaling": 4000}
+BENCHMARKS |= {"jobs": 40_000, "parsing": 260, "batches": 20_000, "scaling": 4000}
 REHEARSED_TEST = "tests/core/test_devices.py::test_a_model_stays_on_its_own_device"
 
 

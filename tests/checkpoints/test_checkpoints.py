@@ -33,7 +33,7 @@ def test_a_model_comes_back_whole_on_the_cpu(faces, tmp_path, dtype, device):
     torch.testing.assert_close(loaded.state_dict(), model.cpu().state_dict(), rtol=0, atol=0)
     assert torch.equal(loaded(faces), model(faces))
     assert loaded.metadata == model.metadata
-    assert torch.load(tmp_path / "new" / "model.pt", weights_only=True)["version"] == 3
+    assert torch.load(tmp_path / "new" / "model.pt", weights_only=True)["version"] == 4
 
 
 def test_a_checkpoint_trains_inside_another_module(saved, faces, device):
@@ -82,7 +82,7 @@ def flip_a_bit(path):
         (lambda path: path.write_bytes(path.read_bytes()[:2000]), "truncated"),
         (lambda path: path.write_bytes(b""), "truncated"),
         (flip_a_bit, "damaged"),
-        (rewrite(version=4), "upgrade mlgen"),
+        (rewrite(version=5), "upgrade mlgen"),
         (rewrite(kind="other"), "upgrade mlgen"),
         (rewrite(config={}), "damaged"),
         (lambda path: torch.save(torch.zeros(3), path), "not an mlgen checkpoint"),

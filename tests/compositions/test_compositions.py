@@ -7,15 +7,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from planted import posed
 from planted_parts import PlantedParts
+from skimage import data
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torchvision.transforms.functional import center_crop as crop
 
 import mlgen
 from mlgen.compositions.inference import matching, top_down
+from mlgen.compositions.inference.appearance import extent_of
 from mlgen.compositions.inference.grouping import areas_of, group
 from mlgen.compositions.model import trees
 from mlgen.data.letters import render_letters
+from mlgen.templates.sphere import correlations
 
 QUICK = {"spare_iterations": 4, "repair_iterations": 6, "areas": 150, "max_compositions": 14}
 SOME = [ord(letter) - ord("a") for letter in "kosuwz"]
@@ -110,12 +115,57 @@ def test_a_blank_image_parses_to_nothing(library, image):
     assert torch.equal(parse.features, torch.zeros(sum(library.feature_counts)))
 
 
-def test_a_dense_image_is_thinned_and_a_huge_one_refused(library):
-    (parse,) = library.parse(torch.rand(1, 300, 300), groupings=2)
-    assert len(parse.points) == 2048
-    assert parse.features.isfinite().all()
+def test_a_crowded_image_loses_nothing_and_a_huge_one_is_refused(library, letters):
+    page = torch.nn.functional.pad(letters[0], [16] * 4, value=255).repeat(7, 7)
+    (parse,), (alone,) = library.parse(page), library.parse(letters[0])
+    roots = np.array([(tree.root.x, tree.root.y) for tree in parse.trees])
+    assert len(parse.points) > 2048
+    assert (np.histogram2d(*roots.T, 7, [(0, 672)] * 2)[0] == 1).all()
+    assert np.mean([tree.root.type == alone.trees[0].root.type for tree in parse.trees]) > 0.8
     with pytest.raises(mlgen.InputError, match="crop it"):
-        library(torch.zeros(1, 2000, 2000))
+        library(torch.zeros(1, 4000, 4000))
+
+
+def test_each_thing_gets_its_own_scale_rotation_and_mirror(library, letters):
+    padded = np.pad(letters.numpy().astype(float), ((0, 0), (16, 16), (16, 16)), "edge")
+    page = np.hstack([posed(padded[0], 1.41, 30), posed(padded[2], 1, 0, 5, -4, True)])
+    search = {"max_scale": 1.41, "rotations": (0, 30), "mirror": True}
+    trees = sorted(library.parse([page], **search)[0].trees, key=lambda tree: tree.root.x)
+    assert [(t.scale, t.rotation, t.mirrored) for t in trees] == [(1.41, 30, False), (1, 0, True)]
+    rows, columns = np.nonzero(page[:, 96:] < 128)
+    ink = 96 + columns.min(), rows.min(), 97 + columns.max(), 1 + rows.max()
+    assert trees[1].box == pytest.approx(ink, abs=3)
+    assert torch.cdist(library([page[:, :96]], **search), library(letters)).argmin() == 0
+
+
+def test_pictures_show_the_parts_and_the_top_layer_is_tight(library, letters):
+    top = library.layers[-1]
+    side = round(extent_of(library.layers))
+    cuts = torch.nn.functional.interpolate(
+        crop(letters, [side] * 2)[:, None].float(), 32, mode="area"
+    )
+    pictures = library.means[-len(top) :][models(library.parse(letters))]
+    assert correlations(pictures, cuts).argmax(1).tolist() == list(range(len(SOME)))
+    variances = top.covariances.diagonal(0, 2, 3)[top.presence > 0]
+    assert variances.mean() < top.scale.looseness
+
+
+def test_parts_are_learned_over_a_front_end(faces, tmp_path):
+    images = [*faces[:15], *(255 * data.lfw_subset()[100:115])]
+    brief = {"spare_iterations": 1, "repair_iterations": 1, "areas": 60, "max_compositions": 4}
+    mlgen.save(
+        mlgen.compose(images, mlgen.FeatureParts(None, 12, 3), **brief), tmp_path / "library.pt"
+    )
+    loaded = mlgen.load(tmp_path)
+    known, asked = loaded(images), loaded([*faces[50:70], *(255 * data.lfw_subset()[150:170])])
+    assert loaded.feature_counts[0] == 12 * 12**2
+    assert (
+        (torch.cdist(asked, known).argmin(1) < 15) == (torch.arange(40) < 20)
+    ).float().mean() > 0.85
+    other = mlgen.load(tmp_path)
+    other.primitives.model.templates.data.neg_()
+    other.load_state_dict(loaded.state_dict())
+    assert torch.equal(other(images), known)
 
 
 def test_a_saved_library_opens_whole(library, letters, tmp_path):

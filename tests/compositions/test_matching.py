@@ -1,5 +1,7 @@
 """The composition learner's inference against brute force."""
 
+from dataclasses import replace
+
 import area_oracle
 import numpy as np
 import pytest
@@ -169,3 +171,13 @@ def test_batches_bound_the_pairwise_distances(monkeypatch):
     rows = torch.arange(40).repeat_interleave(100)
     points = Elements.of_points(rows, 40, torch.rand(4000, 2), torch.ones(4000, 1))
     assert [len(batch) for batch in points.batches(multiple=3)] == [6] * 6 + [4]
+
+
+def test_a_shortlist_seldom_loses_the_winner():
+    layer = random_layer(0, size=30)
+    areas = as_areas(sample_points([layer], 300, True, Draws(CPU, 0, "test")))
+    every = match(layer, areas).log_ratios
+    layer.scale = replace(layer.scale, shortlist=8)
+    best, winners = match(layer, areas).log_ratios.max(1)
+    torch.testing.assert_close(best, every.gather(1, winners[:, None])[:, 0])
+    assert (winners == every.argmax(1)).float().mean() > 0.97

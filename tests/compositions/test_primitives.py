@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from skimage import data
 
 import mlgen
 from mlgen.compositions.primitives.elements import MAX_POINTS
@@ -10,8 +11,8 @@ from mlgen.data.letters import render_letters
 
 
 def points_of(primitives, image, copies=1, device="cpu"):
-    data = primitives.read([image])
-    (batch,) = primitives.batches(data, copies, 0, torch.device(device))
+    images = primitives.read([image])
+    (batch,) = primitives.fitted(images).batches(images, copies, 0, torch.device(device))
     points = batch.points
     return [
         (
@@ -57,9 +58,24 @@ def test_offset_and_gain_do_not_matter(source):
         torch.testing.assert_close(points_of(source(2.5), changed)[0], plain, atol=1e-3, rtol=0)
 
 
-def test_a_dense_image_is_thinned_to_the_limit():
-    ((xy, _),) = points_of(mlgen.GradientEdgels(3.0), np.random.default_rng(0).random((400, 400)))
-    assert len(xy) == MAX_POINTS
+def test_a_large_image_keeps_its_edges_everywhere():
+    image = np.tile(render_letters()[0], (10, 10))
+    ((few, _),), ((xy, _),) = (
+        points_of(mlgen.GradientEdgels(2.5), own) for own in (image[:64, :64], image)
+    )
+    counts = np.histogram2d(*xy.T, 10, [(0, 640)] * 2)[0]
+    assert len(xy) > 2 * MAX_POINTS
+    assert abs(counts / len(few) - 1).max() < 0.25
+
+
+def test_photographs_get_finer_and_fainter_edges_than_drawings_even_noisy_ones():
+    def fitted(images):
+        return mlgen.GradientEdgels().fitted(mlgen.GradientEdgels().read(images))
+
+    noisy = render_letters() + 25 * torch.randn(26, 64, 64, generator=torch.manual_seed(0))
+    photographs = fitted(data.camera().reshape(4, 128, 4, 128).swapaxes(1, 2).reshape(-1, 128, 128))
+    assert (fitted(noisy).fills_frame, photographs.fills_frame) == (False, True)
+    assert photographs.threshold < fitted(noisy).threshold
 
 
 def test_the_spacing_follows_the_shapes_and_not_the_canvas():
@@ -78,7 +94,7 @@ def test_the_spacing_follows_the_shapes_and_not_the_canvas():
         ([np.zeros((2, 3)), [[0, 0, 0], [1, 1, 0.5]]], "patch 1 has an unknown type"),
         ([[[0, 0, -1]]], "unknown type"),
         ([[[np.nan, 0, 1]]], "NaN"),
-        ([np.zeros((MAX_POINTS + 1, 3))], "over 2,048 points"),
+        ([np.zeros((2**18 + 1, 3))], "over 262,144 points"),
         ([np.ones((5, 3))], "one place"),
         ([[], [[0, 0, 0]]], "hardly any"),
         ([], "no images"),

@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import oracle
@@ -91,6 +92,7 @@ def test_planted_templates_come_back_with_their_poses(poses, sizes, seed, device
     model, _ = fitted(truth.patches, 3, (10, 11), poses, seed=seed, device=device)
     partner, agreement = pair_up(model, truth.templates)
     assert agreement.min() > 0.98
+    model.poses = replace(model.poses, refine=False)
     best = model.match(truth.patches)
     assert (best.template.numpy() == partner[truth.template]).mean() > 0.98
     for name in ("scale", "rotation", "x", "y"):

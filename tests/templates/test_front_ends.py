@@ -56,7 +56,9 @@ def test_a_scan_finds_a_planted_face_in_pixels(model, faces):
 
 
 def test_poses_are_in_the_patches_pixels(model, faces):
-    shifting = TemplateMixture(2, (12, 12), Poses(shifts=True), front_end=model.front_end)
+    shifting = TemplateMixture(
+        2, (12, 12), Poses(shifts=True, refine=False), front_end=model.front_end
+    )
     shifting.set_parameters(model.get_parameters())
     patch = np.pad(faces[:60, :24, :24].mean(0), ((2, 6), (8, 2)), "edge")
     best = shifting.match(patch)

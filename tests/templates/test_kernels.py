@@ -138,7 +138,14 @@ def test_both_kernels_fit_one_model(faces, schedule, device):
 def test_a_fit_on_threads_repeats_exactly_and_gives_them_back(faces, three_threads):
     models = [mlgen.TemplateMixture(3, (9, 9), Poses.nose()) for _ in range(2)]
     for model in models:
-        mlgen.fit(model, faces[:24, ::2, ::2], mlgen.backgrounds.IID(), max_iter=3, device="cpu")
+        mlgen.fit(
+            model,
+            faces[:24, ::2, ::2],
+            mlgen.backgrounds.IID(),
+            max_iter=3,
+            device="cpu",
+            kernel="fused",
+        )
     torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
     assert torch.get_num_threads() == 3
 
@@ -151,13 +158,15 @@ def test_patches_of_one_size_that_a_warp_does_not_fit():
 
 def test_a_lone_window_that_is_not_the_whole_patch():
     """Only the smaller warp fits, and the two together have as many pixels as a patch."""
-    model = random_model(0, (12, 2), Poses((1, 1.3)))
+    model = random_model(0, (12, 2), Poses((1, 1.3), paper_scales=True))
     assert model.warps.support.sum() == 14 * 4
     check(CpuKernel, model, windows([(14, 4)], 3), None)
 
 
-def test_only_float32_on_a_cpu_is_fused_by_default():
+def test_only_a_large_float32_job_on_a_cpu_is_fused_by_default():
     model, patches, _ = CASES["one pose"]
+    assert choose_kernel("auto", chunks_of(model, patches)) is Kernel
+    patches = torch.rand(1, 1, 6, 7).expand(1_000_000, -1, -1, -1)
     assert choose_kernel("auto", chunks_of(model, patches)) is CpuKernel
     assert choose_kernel("auto", chunks_of(model, patches, "meta")) is Kernel
     double = chunks_of(model, patches, dtype=torch.float64)

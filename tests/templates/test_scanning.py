@@ -36,7 +36,7 @@ def test_correlations_match_float64_beside_flat_regions(fft, offset, gain, devic
     correlator = Correlator(torch.tensor(templates, device=device)[:, None], fft)
     with plain_torch():
         pixels = as_image(((image + offset) * gain).astype(np.float32), "image").to(device)
-        found, _ = correlator(pixels)
+        found = torch.mul(*correlator(pixels))
     np.testing.assert_allclose(found.cpu(), exact_correlations(image, templates), atol=1e-3)
 
 

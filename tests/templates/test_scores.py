@@ -1,5 +1,7 @@
 """Log ratios, posteriors and poses against the float64 brute-force oracle."""
 
+from dataclasses import replace
+
 import numpy as np
 import oracle
 import pytest
@@ -139,7 +141,7 @@ def test_faint_windows_beside_bright_ones_keep_their_precision(device):
 @pytest.mark.parametrize("case", ["nose", "on its side"])
 def test_posterior_and_best_pose_match_the_oracle(case, device):
     poses, sizes = CASES[case]
-    model = random_model(4, (7, 8), poses, sigmas=(0.2, 0.4)).to(device)
+    model = random_model(4, (7, 8), replace(poses, refine=False), sigmas=(0.2, 0.4)).to(device)
     patches = photo_patches(sizes, repeats=1)
     posterior, best = model.posterior(patches, chunk_size=2), model.match(patches)
     ys, xs = posterior.y.tolist(), posterior.x.tolist()

@@ -28,7 +28,9 @@ def extent_of(layers: Sequence[Layer]) -> float:
 def in_trees(parse: Parse) -> Tensor:
     """(n, 5) layer, type, x, y and weight. An instance weighs more the more children it has."""
     nodes = (node for tree in parse.trees for node in tree.root.walk() if node.layer)
-    return torch.tensor([[n.layer, n.type, n.x, n.y, len(n.children) ** 2] for n in nodes]).view(-1, 5)
+    return torch.tensor([[n.layer, n.type, n.x, n.y, len(n.children) ** 2] for n in nodes]).view(
+        -1, 5
+    )
 
 
 def in_areas(layers: Sequence[Layer], ladder: Sequence[Elements]) -> list[Tensor]:
@@ -43,7 +45,9 @@ def in_areas(layers: Sequence[Layer], ladder: Sequence[Elements]) -> list[Tensor
     return [rows[rows[:, 4] > 0].float() for rows in torch.cat(parts, 1).cpu()]
 
 
-def mean_patches(layers: Sequence[Layer], images: Sequence[Tensor], instances: Sequence[Tensor]) -> Tensor:
+def mean_patches(
+    layers: Sequence[Layer], images: Sequence[Tensor], instances: Sequence[Tensor]
+) -> Tensor:
     """(all layers' compositions, C, SIDE, SIDE), from 0 to 1. One that is never found is blank."""
     starts = torch.tensor([0, *map(len, layers)]).cumsum(0)
     zooms = torch.tensor([extent_of(layers[:n]) / SIDE for n in range(1, len(layers) + 1)])
@@ -55,5 +59,7 @@ def mean_patches(layers: Sequence[Layer], images: Sequence[Tensor], instances: S
             depth, kind = rows[:, 0].long() - 1, rows[:, 1].long()
             points = offsets[depth] + rows[:, None, None, 2:4]
             patches = sample(pixels, points.flatten(0, 1)[None])[0].unflatten(1, (-1, SIDE))
-            sums.index_add_(0, starts[depth] + kind, (patches * rows[:, 4, None, None]).transpose(0, 1))
+            sums.index_add_(
+                0, starts[depth] + kind, (patches * rows[:, 4, None, None]).transpose(0, 1)
+            )
     return stretch(sums).where(sums.flatten(1).any(1)[:, None, None, None], 1)

@@ -21,7 +21,7 @@ from mlgen.compositions.model.trees import Level
 from mlgen.compositions.primitives.elements import chunk_numbers
 from mlgen.core.devices import sum_into
 
-BLUR_RATIO = 2.2
+BLUR_RATIO = 1.5
 MAX_BLURS = 12
 LEAST_CLUTTER = 0.15  # the share of the primitives that no leaf is expected to explain
 

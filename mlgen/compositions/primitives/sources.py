@@ -84,7 +84,21 @@ class Primitives(ABC):
         fields = dict(settings)
         if (name := fields.pop("name")) != type(self).__qualname__:
             raise InputError(f"the saved library's primitives are {name}; give this one the same")
+        saved = fields.pop("model", {})  # format version 3 kept a model's tensors as lists here
         vars(changed := copy.copy(self)).update(fields)
+        return changed.with_state(
+            {n: torch.tensor(v, dtype=torch.float64) for n, v in saved.items()}
+        )
+
+    def get_state(self) -> dict[str, Tensor]:
+        """The tensors of the ``model`` that some sources have."""
+        return model.state_dict() if (model := getattr(self, "model", None)) is not None else {}
+
+    def with_state(self, state: dict[str, Tensor]) -> Self:
+        if not state:
+            return self
+        vars(changed := copy.copy(self))["model"] = model = copy.deepcopy(vars(self)["model"])
+        model.load_state_dict(state)
         return changed
 
 
@@ -146,7 +160,9 @@ class Edgels(Primitives):
         usual = PHOTOGRAPHS if faint > FAINT_EDGES else DRAWINGS
         spacing = max(MIN_SPACING, round(extent / usual["spacings"], 2))
         own = {} if self.threshold else {key: usual[key] for key in ("threshold", "locality")}
-        own["n_types"] = self.n_types or (usual if own and self.period > math.pi else DRAWINGS)["n_types"]
+        own["n_types"] = (
+            self.n_types or (usual if own and self.period > math.pi else DRAWINGS)["n_types"]
+        )
         return replace(self, spacing=self.spacing or spacing, **own)  # type: ignore[arg-type]
 
     def batches(
@@ -206,7 +222,9 @@ class GradientEdgels(Edgels):
         """In photographs, the same outline is dark on light here and light on dark there."""
         if not self.fills_frame or self.n_types % 2:
             return points
-        return replace(points, evidence=(points.evidence + points.evidence.roll(self.n_types // 2, 2)) / 2)
+        return replace(
+            points, evidence=(points.evidence + points.evidence.roll(self.n_types // 2, 2)) / 2
+        )
 
 
 @dataclass(frozen=True)

@@ -45,4 +45,6 @@ def cut(
     (top, left), (height, width) = corner, size
     part = images[..., max(0, top) : max(0, top + height), max(0, left) : max(0, left + width)]
     top, left = max(0, -top), max(0, -left)
+    if part.shape[2:] == (height, width):
+        return part
     return pad(part, (left, width - left - part.shape[3], top, height - top - part.shape[2]), mode)

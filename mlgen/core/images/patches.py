@@ -106,6 +106,8 @@ class Patches:
 
     def sizes(self) -> Tensor:
         """(N, 2) each patch's height and width."""
+        if not self.groups:
+            return torch.zeros(0, 2, dtype=torch.long)
         return self.in_order([torch.from_numpy(np.tile(g.size, (len(g), 1))) for g in self.groups])
 
     def saved_sizes(self) -> Tensor:

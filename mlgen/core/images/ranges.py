@@ -23,9 +23,11 @@ def stretch_losslessly(pixels: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tens
 
     Magnitudes only shrink and a gain is a power of two, so whole numbers stay exact in float32.
     """
-    pixels = pixels.double()
+    if pixels.dtype == torch.uint8:  # exact as they are
+        return pixels.to(dtype).div_(256), pixels.new_full((len(pixels),), 256, dtype=dtype)
+    pixels = pixels if pixels.dtype == dtype else pixels.double()
     low, high = pixels.detach().amin(IMAGE, True), pixels.detach().amax(IMAGE, True)
     offset = torch.zeros_like(low).clamp(low, high)
     reach = torch.maximum(high - offset, offset - low)
-    gain = (reach + (reach == 0)).log2().ceil().exp2()
-    return stretch(pixels, offset, gain).to(dtype), gain.flatten().to(dtype)
+    gain = (reach + (reach == 0)).log2().ceil().exp2().clamp(max=torch.finfo(reach.dtype).max)
+    return (pixels - offset).div_(gain).to(dtype), gain.flatten().to(dtype)

@@ -130,8 +130,12 @@ class EM:
             eta=data.background_sample.eta,
             diagnosis=diagnose(best.parameters, data.chunks),
             # Against a smooth background, further templates gain by their luck with sigma alone.
-            validation=self._reduced(log_ratios, first_stage.parameters, data.held_out),
+            validation=self.held_out(first_stage.parameters),
         )
+
+    def held_out(self, parameters: Parameters) -> Tensor | None:
+        """The log ratios of the options' ``validation`` patches."""
+        return self._reduced(log_ratios, parameters, self.data.held_out)  # type: ignore[no-any-return]
 
     @as_guest
     def snapshot(self) -> TemplateMixture:

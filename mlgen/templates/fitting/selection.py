@@ -1,5 +1,6 @@
 """Choosing the number of templates by held-out likelihood."""
 
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import cast
@@ -21,6 +22,7 @@ MAX_PATCHES = 1500
 FOLDS = 3
 PATIENCE = 3  # counts in a row that are no better
 STANDARD_ERRORS = 2.0
+TOLERANCE = 0.1  # of the fits. Held-out means differ by far more
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ def choose_n_templates(
     """
     options = options or FitOptions()
     options = replace(options, start=None, schedule="iid", batch_size=None, distributed=False)
+    options = replace(options, tol=TOLERANCE if options.tol is None else options.tol)
     patches = model.read_for_fitting(patches)
     if model.null is None:
         patches = patches.select(~patches.flat())
@@ -55,7 +58,8 @@ def choose_n_templates(
         for held in folds:
             own = replace(options, validation=patches.select(held))
             em = EM(model.untrained(count), patches.select(used & ~held), shared, own)
-            yield cast(Tensor, em.finish(calibrate=False).validation).double()
+            deque(em, 0)
+            yield cast(Tensor, em.held_out(em.history[-1].parameters)).double()
 
     best, scores = 1, {}
     for count in range(1, min(MAX_TEMPLATES, int((used & ~folds[0]).sum())) + 1):

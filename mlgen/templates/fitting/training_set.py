@@ -100,17 +100,20 @@ class TrainingSet:
     def _fit_background(self, background: Background, seed: int) -> BackgroundSample:
         model = self.model
         extractor, shape = model.extractor.for_windows(model.size, model.patch_size)
-        sample = draw_for_fitting(background, shape, seeded(seed))
-        if model.embedding is not None:
-            if not isinstance(background, IID):
-                raise InputError("clusters are compared with each other; leave `background` out")
-            sample = replace(sample, patches=sample.patches[:KEPT_PATCHES])
+        if model.embedding is not None and not isinstance(background, IID):
+            raise InputError("clusters are compared with each other; leave `background` out")
+        if type(background) is IID and not hasattr(model.front_end, "fit_background_"):
+            sample = background.sample(KEPT_PATCHES, shape, seeded(seed))  # only to be shown
+        else:
+            sample = draw_for_fitting(background, shape, seeded(seed))
         if model.null is not None and sample.variances is None:
             raise InputError(
                 f"`variance` needs photographs to measure variances on, and the {background.name} "
                 "`background` has none; use natural or clutter"
             )
         model.background = background.portable(sample)
+        if extractor.is_linear and extractor.resize is None:
+            return sample
         extractor.fit_(sample.patches)
         maps = [standardize(extractor(batch)) for batch in sample.patches.split(BATCH)]
         return replace(sample, patches=torch.cat(maps))

@@ -35,7 +35,8 @@ class Pretrained(nn.Module):
         self.arguments = {"backbone": config["architecture"], "weights": False}
         self.register_buffer("centre", torch.tensor(config["mean"])[:, None, None])
         self.register_buffer("deviation", torch.tensor(config["std"])[:, None, None])
-        self.parts = [sum(self.network.feature_info.channels())]
+        self.stages = self.network.feature_info.channels()
+        self.parts = [sum(self.stages)]
 
     def forward(self, images: Tensor) -> Tensor:
         rgb = images if images.shape[1] == 3 else images.mean(1, keepdim=True)

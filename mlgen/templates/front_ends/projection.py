@@ -36,6 +36,10 @@ class Projection(nn.Module):
         )
 
     @property
+    def arguments(self) -> tuple[int, int, int]:
+        return self.weight.shape[1], len(self.bias), self.gather
+
+    @property
     def floor(self) -> Tensor:
         """(C,) the constant in each cell."""
         return _zero_sum_basis(len(self.bias))[-1]

@@ -134,12 +134,7 @@ class Detector(TemplateMixture):
     def get_config(self) -> dict[str, Any]:
         learned = None
         if self.head and self.projection:
-            shape = (
-                self.projection.weight.shape[1],
-                len(self.projection.bias),
-                self.projection.gather,
-            )
-            learned = {"head": self.head.arguments, "projection": shape}
+            learned = {"head": self.head.arguments, "projection": self.projection.arguments}
         return super().get_config() | {
             "crop_size": self.crop_size,
             "asked": self.asked,

@@ -12,6 +12,7 @@ from mlgen.core.devices import resolve_device, upload
 from mlgen.core.errors import InputError, check_range
 from mlgen.core.guest import as_guest
 from mlgen.core.images.patches import Patches, PatchesLike, format_size
+from mlgen.core.images.ranges import stretch_losslessly
 from mlgen.core.images.storage import batches
 from mlgen.core.memory import Memory
 from mlgen.core.seeds import seeded
@@ -20,13 +21,14 @@ from mlgen.templates.models.copula import N_KNOTS, GaussianCopula
 from mlgen.templates.models.sampling import draw_backgrounds, project
 from mlgen.templates.models.template_model import TemplateModel, require_size
 from mlgen.templates.scoring.reducers import Matches
-from mlgen.templates.sphere import correlations, standardize
+from mlgen.templates.sphere import correlations, principal_axes, standardize
 
 CHUNK_SIZE = 4096
 BYTES_PER_NUMBER = 40  # five float64 copies
 MAX_PIXELS = 256 * 256
 # The densities are fitted to at most this many patches, from across the set.
-DENSITY_PATCHES = 2**16
+DENSITY_PATCHES = 2**13
+MOST_EXACT, EXACT_NUMBERS, SPARE = 4096, 2**25, 40
 
 
 class PrincipalTemplates(TemplateModel):
@@ -137,13 +139,11 @@ class PrincipalTemplates(TemplateModel):
         if not len(patches):
             raise _too_few(count)
         # With the mean patch taken out, no template would hold what the patches share.
-        rows, total = _condensed(patches, where)
-        _, spread, directions = torch.linalg.svd(rows, full_matrices=False)
-        if (spread > 1e-6).sum() < count:
+        spread, directions = _principal(patches, count, where)
+        if (spread > 1e-5).sum() < count:
             raise _too_few(count)
-        signs = torch.where(directions[:count] @ total < 0, -1, 1)
         sample = draw_for_fitting(background, (channels, *self.size), seeded(seed))
-        self.templates.copy_((signs[:, None] * directions[:count]).view_as(self.templates))
+        self.templates.copy_(directions.view_as(self.templates))
         every = np.arange(0, len(patches), -(-len(patches) // DENSITY_PATCHES))
         self.feature_density.fit_(self.features(patches.take(every)))
         self.background_density.fit_(self.features(sample.patches))
@@ -154,16 +154,33 @@ class PrincipalTemplates(TemplateModel):
         return cls(**config)
 
 
-def _condensed(patches: Patches, device: torch.device) -> tuple[Tensor, Tensor]:
-    """A few rows with the standardized patches' second moment, and those patches' sum."""
-    parts: list[Tensor] = []
-    total = torch.zeros((), dtype=torch.float64, device=device)
-    for batch in patches.batches():
-        parts.append(standardize(upload(batch, device).double()).flatten(1))
-        total = total + parts[-1].sum(0)
-        if sum(map(len, parts)) > 3 * len(total):
-            parts = [torch.linalg.qr(torch.cat(parts), mode="r").R]
-    return torch.cat(parts), total
+def _principal(patches: Patches, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The standardized patches' leading singular values, and vectors that point their way.
+
+    Of many patches, a sample gives a few more directions than are wanted. One step of subspace
+    iteration over all of them then corrects those.
+    """
+
+    def units(some: Patches, dtype: torch.dtype) -> Iterator[Tensor]:
+        for batch in some.batches():
+            yield standardize(stretch_losslessly(upload(batch, device), dtype)[0]).flatten(1)
+
+    numbers = math.prod(patches.groups[0].pixels.shape[1:])
+    some = patches.some(max(4 * (count + SPARE), min(MOST_EXACT, EXACT_NUMBERS // numbers)))
+    rows = torch.cat(list(units(some, torch.float64)))
+    values, vectors = principal_axes(rows, min(count + SPARE, *rows.shape))
+    total = rows.sum(0)
+    if len(some) < len(patches):
+        basis, product, total = vectors.T.float(), 0, 0 * total
+        for rows in units(patches, torch.float32):
+            product, total = product + ((rows @ basis).T @ rows).double(), total + rows.sum(0)
+        # Nystrom's approximation of the second moment, which is exact within the basis.
+        small, turns = torch.linalg.eigh(product @ basis.double())
+        root = (turns * small.rsqrt().where(small > 1e-7 * small[-1], 0)).T @ product
+        _, values, vectors = torch.linalg.svd(root, full_matrices=False)
+    return values[:count], vectors[:count] * torch.where(vectors[:count] @ total < 0, -1, 1)[
+        :, None
+    ]
 
 
 def _too_few(count: int) -> InputError:

@@ -190,6 +190,7 @@ class StoredMixture(TemplateModel):
             else {"name": name, "class": kind.__name__, "arguments": arguments},
             "resize": resize and {"name": resize.name, "resolution": resize.resolution},
             "rank": self.rank,
+            "projection": self.projection and self.projection.arguments,
             "variance": self.null is not None,
             "patch_size": self.patch_size,
             "box_size": tuple(map(float, self.box_size)),
@@ -235,7 +236,8 @@ class StoredMixture(TemplateModel):
     @classmethod
     def _settings_of(cls, config: dict[str, Any]) -> dict[str, Any]:
         plain = {k: config[k] for k in ("n_templates", "size", "channels", "variance", "one_sided")}
-        parts = {"poses": Poses(**config["poses"]), "resize": _resize_from(config)}
+        parts: dict[str, Any] = {"poses": Poses(**config["poses"]), "resize": _resize_from(config)}
+        parts["projection"] = Projection(*own) if (own := config.get("projection")) else None
         return plain | parts | {"rank": config.get("rank", 1)}
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:

@@ -15,7 +15,7 @@ from mlgen.templates.poses.circle import disc
 from mlgen.templates.poses.placements import Placements
 from mlgen.templates.poses.table import Poses
 
-STEPS = 4
+STEPS, NO_MOVE = 4, 1e-3  # what is less than this share of a step is rounding
 LEAST_CORRELATION = 0.1  # below it, a patch says too little to be moved
 Found = TypeVar("Found", bound=Placements)
 
@@ -57,7 +57,7 @@ def refined(
                 is_seen = fit[:, 0] > LEAST_CORRELATION * seen.std(1) * seen.shape[1] ** 0.5 + 1e-6
                 step = (fit[:, 2:] / fit[:, :1]).where(is_seen[:, None], 0)
                 moves = (moves - step).clamp(-limits, limits)
-            parts.append(moves)
+            parts.append(moves * (moves.abs() > NO_MOVE * limits))
     return found.moved(_as_moves(patches.in_order(parts) * (which >= 0)[:, None]))
 
 

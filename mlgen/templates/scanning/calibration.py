@@ -23,7 +23,7 @@ PIXELS = 4_000_000  # in all, at the resolution that the templates see at scale 
 LOWEST = -10.0  # about the log ratio of a correlation of 0
 GAP_BLUR, LEAST_BLUR = 0.25, 0.05
 HEADROOM, ALL_FOLDS = 1.2, 1.13
-WIDE_GAP = 0.15
+WIDE_GAP, STRAGGLERS = 0.17, 2  # that may lie in it
 THINGS = 20  # that are taken to be among such false alarms
 KEPT_SCORES = 4096
 BOXES_PER_PIECE = 300
@@ -129,13 +129,18 @@ def just_above(alarms: Tensor) -> float:
 def with_unboxed(ranking: Ranking) -> Ranking:
     """False alarms that mingle with the things, above a wide gap, are things that nobody boxed."""
     levels, hits = (ranking.scores - LOWEST).clamp(min=0).sqrt(), ranking.hits
-    if not hits.any() or len(levels) < 2:
+    if not hits.any() or len(levels) <= STRAGGLERS + 1:
         return ranking
     low = levels[hits].quantile(0.25)
-    gap, last = (-levels.diff() * (levels[1:] < low)).max(0)
-    unboxed = ~hits & (levels >= levels[last])
-    mingle = unboxed.sum() >= 3 and (levels[unboxed] > low).double().mean() >= 0.25
-    if not mingle or gap < WIDE_GAP * levels[hits].median():
+    above, below = levels[: -1 - STRAGGLERS], levels[1 + STRAGGLERS :]
+    mingling = (~hits & (levels > low)).sum()
+    # Most of those above the gap must not lie far below the things.
+    gap, last = (
+        (above - below) * (below < low) * ((~hits).cumsum(0)[: len(above)] <= 4 * mingling)
+    ).max(0)
+    # What lies in the gap is a thing too, unless it is near the false alarms below.
+    unboxed = ~hits & (levels > below[last] + gap / 4)
+    if unboxed.sum() < 3 or gap < WIDE_GAP * levels[hits].median():
         return ranking
     count = ranking.n_true + float(ranking.weights[unboxed].sum())
     return Ranking(ranking.scores, hits | unboxed, count, ranking.weights)

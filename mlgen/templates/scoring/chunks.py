@@ -59,6 +59,7 @@ class Chunk:
     fits: Tensor | None  # (V, n) whether a warp has any place in a patch; None if all have
     support: Tensor  # (V, C, *canvas)
     overlap_counts: Tensor  # (V, 1, J)
+    is_plain: bool  # whether each patch has one window, which fills the canvas
     moments: tuple[Tensor, Tensor] | None = None  # the windows' sums and inverse norms, if kept
 
 
@@ -145,7 +146,7 @@ class Chunks:
 
     def chunk(self, pieces: list[Piece]) -> Any:
         sizes = np.repeat([piece.group.size for piece in pieces], list(map(len, pieces)), axis=0)
-        _, examples, members = np.unique(sizes, axis=0, return_index=True, return_inverse=True)
+        _, examples, members = np.unique(sizes @ [2**32, 1], True, True)
         places, shared = self.places, 1 if len(examples) == 1 else None
         rows, columns = map(Axis.trim_at, places.axes, sizes[:shared].T)
         fits = np.logical_and((rows >= 0).any(1), (columns >= 0).any(1))
@@ -158,8 +159,15 @@ class Chunks:
         def tensor(array: np.ndarray, dtype: torch.dtype = self.dtype) -> Tensor:
             return upload(torch.as_tensor(array, dtype=dtype), self.device)
 
-        joined = (torch.cat(same, -1).contiguous() for same in zip(*parts, strict=True))
-        pixels, anchors, inside, gains = joined
+        joined = (
+            parts[0]
+            if len(parts) == 1
+            else [torch.cat(own, -1) for own in zip(*parts, strict=True)]
+        )
+        # With one place, the products can take the patches as they lie in memory.
+        pixels, anchors, inside, gains = (
+            own if count == (1, 1) else own.contiguous() for own in joined
+        )
         return Chunk(
             *(pixels, anchors, inside, gains),
             size_members=tensor(np.eye(len(examples))[:, members.ravel()]),
@@ -169,6 +177,7 @@ class Chunks:
             fits=None if fits.all() else tensor(fits),
             support=self._support,
             overlap_counts=places.overlap_counts.to(self.dtype),
+            is_plain=count == (1, 1) and self.poses.is_unwarped,
         )
 
     @cached_property

@@ -54,7 +54,7 @@ def statistics_of(terms: Terms) -> Statistics:
     mass = windows.sum_by_overlap(torch.abs(slopes, out=spare), chunk)
     slopes *= terms.factors
     torch.mul(slopes, windows.sums / windows.counts, out=spare)
-    pull = (windows.pixels @ slopes.flatten(2).flatten(0, 1).T).T
+    pull = slopes.flatten(2).flatten(0, 1) @ windows.pixels.T
 
     return Statistics(
         **whole.totals(),

@@ -85,11 +85,14 @@ def _unfold(images: Tensor, canvas: Sequence[int]) -> Tensor:
 
 def cut_windows(chunk: Chunk) -> Windows:
     canvas = chunk.support.shape[2:]
-    pixels = _unfold(chunk.pixels, canvas).clone(memory_format=torch.contiguous_format)
     # Measured from one of its own pixels, a window's variance does not cancel in float32,
     # and a flat window is exactly zero.
-    pixels.addcmul_(_unfold(chunk.inside, canvas), chunk.anchors, value=-1)
-    pixels = pixels.flatten(0, 2).flatten(1)
+    if chunk.anchors.shape[:2] == (1, 1):
+        pixels = torch.addcmul(chunk.pixels, chunk.inside, chunk.anchors, value=-1).flatten(0, 2)
+    else:
+        pixels = _unfold(chunk.pixels, canvas).clone(memory_format=torch.contiguous_format)
+        pixels.addcmul_(_unfold(chunk.inside, canvas), chunk.anchors, value=-1)
+        pixels = pixels.flatten(0, 2).flatten(1)
 
     allowed = (chunk.row_trims >= 0) & (chunk.column_trims >= 0)
     overlaps = chunk.row_trims.clamp(min=0) + chunk.column_trims.clamp(min=0)
@@ -99,8 +102,11 @@ def cut_windows(chunk: Chunk) -> Windows:
         return Windows(pixels, allowed, overlaps, counts, *chunk.moments)
     support = chunk.support.flatten(1)
     shape = (len(support), 1, *chunk.anchors.shape)
-    sums = (support @ pixels).view(shape)
-    energy = (support @ pixels.square()).view(shape) - sums.square() / counts
+    if chunk.is_plain:
+        sums, squares = pixels.sum(0), torch.linalg.vector_norm(pixels, dim=0).square()
+    else:
+        sums, squares = support @ pixels, support @ pixels.square()
+    energy = squares.view(shape) - (sums := sums.view(shape)).square() / counts
     return Windows(pixels, allowed, overlaps, counts, sums, inverse_norm(energy) * allowed)
 
 

@@ -364,8 +364,11 @@ class DetectorFit:
             return evaluation
 
         every, thresholds, alarms = evaluated([-math.inf] * len(fits)), [], []
+        rises = []
         for kind, fit in enumerate(fits):
-            ranking = with_unboxed(every.ranking(kind))
+            ranking = with_unboxed(boxed := every.ranking(kind))
+            # Things that nobody boxed were learned as false alarms, which lowers their like.
+            rises.append(not self.given.are_crops and ranking is boxed)
             alarms.append(ranking.scores[~ranking.hits])
             if not ranking.hits.any():
                 ratios = partial(scanners[None].log_ratios, kind)
@@ -383,7 +386,9 @@ class DetectorFit:
             torch.cat([*alarms, torch.tensor([LOWEST + 1, LOWEST])]).sort(descending=True).values
         )
         windows = sum(tile.count for tile in chain(*self.tiles))
-        defaults = thresholds if self.given.are_crops else list(map(for_all_folds, thresholds))
+        defaults = [
+            for_all_folds(t) if own else t for t, own in zip(thresholds, rises, strict=True)
+        ]
         calibration = Calibration(scores[:KEPT_SCORES].float(), windows, defaults)
         return calibration, None if self.given.are_crops else evaluated(thresholds)
 
