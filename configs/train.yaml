@@ -30,8 +30,9 @@ hydra:
       data.path is a folder of images, or a TIFF, MRC, .npy, .npz or .pt stack. data.size resizes
       them to [height,width]; model.size is the templates' size, and follows from them if left out.
       fit.max_iter counts per stage, and fit.tol=0 runs them all. model.n_templates=auto picks a
-      number by held-out likelihood. fit.schedule is distinct, graph, exact or paper. fit.batch_size=2048
-      learns from random batches. memory.cpu and memory.cuda are megabytes for chunks of patches.
+      number by held-out likelihood. fit.schedule is distinct, graph, exact or paper.
+      fit.batch_size=2048 learns from random batches. memory.cpu and memory.cuda are megabytes
+      for chunks of patches.
 
       Groups (group=option):
 

@@ -2,7 +2,8 @@
 
 scripts/run python scripts/compare_scans.py TASKS MODELS --dlib PYTHON [--images N]
 
-MODELS is the folder that compare_on_tasks.py was told to --keep. docs/performance.md has the results.
+MODELS is the folder that compare_on_tasks.py was told to --keep.
+docs/performance.md has the results.
 """
 
 import argparse

@@ -78,7 +78,7 @@ def animals(path: Path) -> None:
 
 
 def poses(path: Path) -> None:
-    """One picture at a signal-to-noise ratio of 1, with its template learned from the noisy ones."""
+    """One picture at a signal-to-noise ratio of 1, with a template from the noisy ones."""
     picture, random, count = np.load(path)[0], np.random.default_rng(0), 300
     grid = mlgen.Poses(SCALES, (-20, -10, 0, 10, 20), shifts=True)
     for name, own, most, side in (

@@ -128,7 +128,7 @@ def _mixture(config: TrainConfig, patches: Patches, **shared: Any) -> TemplateMo
     extractor = Extractor.probed(shared["front_end"], resize, shared["channels"])
     cells = extractor.cells(patches.smallest)
     size = default_template_size(cells, poses) if model.size is None else model.size
-    own = {"variance": model.variance, "rank": 1 if model.rank is None else model.rank}
+    own: Any = {"variance": model.variance, "rank": 1 if model.rank is None else model.rank}
     return TemplateMixture(size=size, poses=poses, resize=resize, **own, **shared)
 
 
@@ -167,7 +167,8 @@ def _check_detector(config: TrainConfig, has_none: bool) -> None:
     on_pixels = has_none and config.front_end["name"]
     if poses != Poses() or model.resolution or model.variance or on_pixels or model.rank != 1:
         raise InputError(
-            "model=detector has its own shifts, and no model.resolution, model.variance, model.rank or "
+            "model=detector has its own shifts, and no model.resolution, model.variance, "
+            "model.rank or "
             "front_end=pixels; leave them and poses out. mlgen detect searches over poses"
         )
 

@@ -33,7 +33,6 @@ COMMANDS = {
     "parse": "turn images into parse trees and features",
 }
 FULL_ERROR = "HYDRA_FULL_ERROR"
-EXPECTED = (InputError, OSError, HydraException, OmegaConfBaseException)
 
 
 def main() -> None:
@@ -58,6 +57,10 @@ def _check_experiments(command: str, arguments: list[str]) -> None:
             sys.exit(f"mlgen: experiment={name} belongs to another command; use mlgen {owner}")
 
 
+def _expected() -> tuple[type[BaseException], ...]:
+    return (InputError, OSError, HydraException, OmegaConfBaseException, *out_of_memory())
+
+
 def config_folder() -> Path:
     """Inside the package in a wheel; beside it in a checkout."""
     package = Path(__file__).resolve().parents[1]
@@ -79,7 +82,7 @@ def _run(command: str, arguments: list[str]) -> None:
             run = importlib.import_module(f"mlgen.cli.commands.{command}").run
             with process_group(config.device) if command in SHARED else nullcontext():
                 return run(config)
-        except (*EXPECTED, *out_of_memory()) as error:
+        except _expected() as error:
             if traceback_wanted or hydra_config.mode == RunMode.MULTIRUN:
                 raise  # Hydra goes on with the sweep's other jobs
             sys.exit(message(error, command))
@@ -92,7 +95,7 @@ def _run(command: str, arguments: list[str]) -> None:
     os.environ[FULL_ERROR] = "1"
     try:
         job()
-    except (*EXPECTED, *out_of_memory()) as error:
+    except _expected() as error:
         if traceback_wanted:
             raise
         sys.exit(message(error, command))

@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -13,9 +14,9 @@ from torch import Tensor, nn
 from mlgen.compositions.inference.appearance import in_areas, in_trees, mean_patches
 from mlgen.compositions.inference.climbing import climb
 from mlgen.compositions.inference.features import Frame, Pooling
-from mlgen.compositions.inference.parses import Parse, Tree, find_trees
+from mlgen.compositions.inference.parses import Parse, Tree, distinct, find_trees
 from mlgen.compositions.inference.poses import Pose, best_of, poses_of
-from mlgen.compositions.inference.regions import pieces_of
+from mlgen.compositions.inference.regions import SEAM, pieces_of
 from mlgen.compositions.model.layer import Layer, Scale
 from mlgen.compositions.model.sampling import sample_points
 from mlgen.compositions.model.trees import Level, unroll
@@ -210,7 +211,7 @@ class CompositionLibrary(ConfiguredModule):
             for index, own, table, row in zip(
                 batch.indices, trees, tables, pooled.cpu(), strict=True
             ):
-                yield index, Parse(tuple(sorted(own, key=lambda tree: -tree.log_ratio)), table, row)
+                yield index, Parse(tuple(own), table, row)
 
     def _found(
         self, data: Patches, groupings: int | None, seed: int, levels: Sequence[Level] | None
@@ -245,12 +246,14 @@ class CompositionLibrary(ConfiguredModule):
                 )
                 sums[piece.images] += own.unflatten(0, (-1, copies)).mean(1)
                 if levels is not None:
+                    # Both regions report what is near their seam, so that neither can miss it.
+                    near = partial(piece.holds, slack=SEAM * layers[-1].scale.radius)
                     found = find_trees(
-                        layers, levels, ladder, copies, batch.origins[piece.images], piece.holds
+                        layers, levels, ladder, copies, batch.origins[piece.images], near
                     )
                     for whole, some in zip(trees[piece.images], found, strict=True):
                         whole += some
-            yield batch, self.pooling.features(sums, counts), trees
+            yield batch, self.pooling.features(sums, counts), list(map(distinct, trees))
 
 
 def upgraded_config(config: dict[str, Any]) -> dict[str, Any]:

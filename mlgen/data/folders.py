@@ -47,7 +47,8 @@ class ImageFolder(Dataset[Tensor]):
         if not images:
             others = f" (only files such as {self.passed_over[0]})" if self.passed_over else ""
             raise InputError(
-                f"{root} holds no images{others}; name a folder of PNG, JPEG, PGM, TIFF, MRC, BMP or "
+                f"{root} holds no images{others}; name a folder of PNG, JPEG, PGM, TIFF, MRC, "
+                "BMP or "
                 "WebP files"
             )
         self.names: list[str] = []

@@ -126,5 +126,6 @@ def _check_size(height: int, width: int, max_pixels: int) -> None:
 
 def _too_large(size: str) -> InputError:
     return InputError(
-        f"has {size} (the limit is {MAX_IMAGE_PIXELS:,}); crop it, or for detect save it as a tiled TIFF"
+        f"has {size} (the limit is {MAX_IMAGE_PIXELS:,}); crop it, "
+        "or for detect save it as a tiled TIFF"
     )

@@ -32,9 +32,11 @@ def header_of(path: Path) -> tuple[float, tuple[int, int]]:
     """A pixel's size in angstroms, or 1 if the file has none, and the images' height and width."""
     import mrcfile
 
-    with warnings.catch_warnings(action="ignore"):
-        with mrcfile.open(path, permissive=True, header_only=True) as file:
-            pixel, header = float(file.voxel_size.x), file.header
+    with (
+        warnings.catch_warnings(action="ignore"),
+        mrcfile.open(path, permissive=True, header_only=True) as file,
+    ):
+        pixel, header = float(file.voxel_size.x), file.header
     return pixel if 0 < pixel < np.inf else 1.0, (int(header.ny), int(header.nx))
 
 

@@ -98,7 +98,8 @@ def _compared(
     library: CompositionLibrary, images: Patches, labels: np.ndarray, counts: Sequence[int | None]
 ) -> Findings:
     """With so many labels a class, or for None by cross-validation."""
-    features, metrics, lines = library(images).cpu().numpy(), {}, []
+    features, lines = library(images).cpu().numpy(), []
+    metrics: dict[str, float] = {}
     kinds = {"pooled": [features], "primitives": [features[:, : library.feature_counts[0]]]}
     kinds["hog"] = _hogs(images)
     for count in counts:

@@ -71,7 +71,8 @@ class FeatureParts(Primitives):
             if math.prod(self._working(self.model.extractor, group.size)) > MAX_PIXELS:
                 raise InputError(
                     f"{images.name(group)} is {format_size(group.size)}, too large for parts "
-                    f"{self.spacing:.3g} pixels apart; crop it, or shrink it with `read_patches(size)`"
+                    f"{self.spacing:.3g} pixels apart; crop it, "
+                    "or shrink it with `read_patches(size)`"
                 )
         return images
 

@@ -45,8 +45,8 @@ def _gallery(model: Clusters, patches: Patches, best: Matches) -> Image.Image:
     """A row for each cluster: its average, members from its better half, and its worst members."""
     pictures, tiles, captions = model.pictures.detach().cpu(), [], []
     for number, average in enumerate(pictures[:MOST_ROWS]):
-        members = (best.cluster == number).nonzero()[:, 0]
-        members = members[best.log_ratio[members].argsort(descending=True, stable=True)].tolist()
+        own = (best.cluster == number).nonzero()[:, 0]
+        members = own[best.log_ratio[own].argsort(descending=True, stable=True)].tolist()
         worst = min(OUTLIERS, len(members) // 3)
         better = members[: min(len(members) - worst, max(TYPICAL, len(members) // 2))]
         typical = better[:: max(1, len(better) // TYPICAL)][:TYPICAL]
@@ -56,7 +56,7 @@ def _gallery(model: Clusters, patches: Patches, best: Matches) -> Image.Image:
             (typical, TYPICAL, ""),
             (members[::-1][:worst], OUTLIERS, "outlier"),
         ):
-            aligned = model.align(patches.take(np.sort(rows))).cpu() if rows else []
+            aligned = list(model.align(patches.take(np.sort(rows))).cpu()) if rows else []
             tiles += [*aligned, *[torch.zeros_like(average)] * (count - len(rows))]
             captions += [word] * len(rows) + [""] * (count - len(rows))
     return image_grid(tiles, captions, 1 + TYPICAL + OUTLIERS, fixed=True)

@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tifffile
@@ -48,10 +49,10 @@ def measure(settings: Settings) -> Iterator[Result]:
             _write_inputs(folder / str(size), size * (settings.patches or 1000))
         for title, words in COMMANDS.items():
             runs = {}
-            for size in ("10", "1"):
+            for size in (10, 1):
                 own = words.format(size=size).split()
                 run = f"hydra.run.dir={title}{size}"
-                runs["ten times the input" if size == "10" else "the input"] = timed(
+                runs["ten times the input" if size == 10 else "the input"] = timed(
                     folder, "-m", "mlgen", *own, device, run
                 )
             peaks = {f"MB, {name}": own[1] for name, own in runs.items()}
@@ -61,7 +62,8 @@ def measure(settings: Settings) -> Iterator[Result]:
 
 
 COMMANDS = {
-    "train": "train data.path={size}/patches.npy poses=shifts fit.max_iter=10 fit.tol=0 fit.kernel=fused",
+    "train": "train data.path={size}/patches.npy poses=shifts fit.max_iter=10 fit.tol=0 "
+    "fit.kernel=fused",
     "score": "score checkpoint=train1 data.path={size}/patches.npy",
     "align": "align checkpoint=train1 data.path={size}/patches.npy",
     "clusters": "train model=clusters model.n_clusters=8 data.path={size}/patches.npy",
@@ -99,19 +101,14 @@ def gigapixel(settings: Settings) -> Iterator[Result]:
     count = -(-side // TILE)
     with tempfile.TemporaryDirectory() as name:
         folder, device = Path(name), f"device={settings.device}"
-        shape = {"shape": (count * TILE,) * 2, "dtype": np.uint8, "tile": (TILE, TILE)}
-        tifffile.imwrite(folder / "large.tif", (tile for _ in range(count**2)), **shape)  # type: ignore[call-overload]
+        shape: Any = {"shape": (count * TILE,) * 2, "dtype": np.uint8, "tile": (TILE, TILE)}
+        tifffile.imwrite(folder / "large.tif", (tile for _ in range(count**2)), **shape)
         Image.fromarray(tile).save(folder / "one.png")
         (folder / "boxes.csv").write_text("name,x0,y0,x1,y1\none.png,150,60,290,210")
-        timed(
-            folder,
-            *"-m mlgen train model=detector data.path=one.png data.boxes=boxes.csv hydra.run.dir=run".split(),
-        )
-        taken, peak = timed(
-            folder,
-            *"-m mlgen detect checkpoint=run data.path=large.tif hydra.run.dir=out".split(),
-            device,
-        )
+        train = "train model=detector data.path=one.png data.boxes=boxes.csv hydra.run.dir=run"
+        detect = "detect checkpoint=run data.path=large.tif hydra.run.dir=out"
+        timed(folder, "-m", "mlgen", *train.split())
+        taken, peak = timed(folder, "-m", "mlgen", *detect.split(), device)
         boxes = len((folder / "out/detections.csv").read_text().splitlines()) - 1
         figures = {"anonymous MB": peak, "boxes for each copy": boxes / count**2}
         yield Result(

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
@@ -62,6 +63,13 @@ def test_a_folder_is_composed_parsed_and_sampled(command, refusal):
     assert [len(entry["trees"]) for entry in parses] == [1, 1, 0]
     root = parses[0]["trees"][0]["root"]
     assert (root["x"], root["y"]) == pytest.approx((47.5, 47.5), abs=6)  # in the file's pixels
+    objects, parts = (pd.read_csv(f"parsed/{name}.csv") for name in ("objects", "parts"))
+    assert objects["name"].tolist() == parts["name"].unique().tolist() == sorted(images)[:2]
+    rows, columns = np.nonzero(letters[14].numpy() < 128)
+    ink = columns.min(), rows.min(), columns.max() + 1, rows.max() + 1
+    np.testing.assert_allclose(objects.loc[0, "x0":"y1"].to_list(), ink, atol=5)
+    assert parts.loc[0, ["x", "y"]].tolist() == pytest.approx([root["x"], root["y"]], abs=0.01)
+    assert not parts.duplicated(["name", "part"]).any()
     expected = mlgen.load("run")(mlgen.read_patches("my shapes, [1]", (48, 48)))
     np.testing.assert_allclose(features, expected, atol=1e-3)
     assert len(list(Path("parsed/overlays").glob("*.png"))) == 2

@@ -9,6 +9,7 @@ import sys
 import time
 
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 import torch
@@ -25,16 +26,7 @@ def torchrun(folder, *arguments):
     launch = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     launch += ["--local-addr=127.0.0.1"]
     return subprocess.Popen(
-        [
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            *launch,
-            "-m",
-            "mlgen",
-            "train",
-            *arguments,
-        ],
+        [sys.executable, "-m", "torch.distributed.run", *launch, "-m", "mlgen", *arguments],
         cwd=folder,
         env=os.environ | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}),
         stdout=subprocess.PIPE,
@@ -69,7 +61,7 @@ def test_a_job_with_a_killed_rank_ends_and_resumes_to_one_process_s_model(
     options = [odd_faces, *SETTINGS, "fit.max_iter=30", "fit.save_seconds=0"]
     command("train", *options, "hydra.run.dir=alone")
 
-    job = torchrun(tmp_path, *options, "hydra.run.dir=shared")
+    job = torchrun(tmp_path, "train", *options, "hydra.run.dir=shared")
     workers = []
     try:
         while not (tmp_path / "shared/state.pt").exists():
@@ -85,7 +77,7 @@ def test_a_job_with_a_killed_rank_ends_and_resumes_to_one_process_s_model(
     assert job.returncode != 0
     assert not (tmp_path / "shared/model.pt").exists()
 
-    job = torchrun(tmp_path, "resume=shared", "device=cpu", "fit.save_seconds=10")
+    job = torchrun(tmp_path, "train", "resume=shared", "device=cpu", "fit.save_seconds=10")
     printed = job.communicate()[0]
     assert job.returncode == 0, printed
     assert_same_model(tmp_path / "alone", tmp_path / "shared")
@@ -93,6 +85,22 @@ def test_a_job_with_a_killed_rank_ends_and_resumes_to_one_process_s_model(
     assert (metrics["processes"], metrics["n_patches"], metrics["iterations"]) == (2, 21, 60)
     assert printed.count("Results:") == 1
     assert [path.name for path in tmp_path.glob("outputs/*/*")] == []
+
+
+def test_ranks_write_the_rows_of_one_process_in_its_order(command, tmp_path, faces):
+    mlgen.fit(model := mlgen.TemplateMixture(2, (25, 25)), faces[:20], mlgen.backgrounds.IID())
+    mlgen.save(model, tmp_path / "model.pt")
+    np.save(tmp_path / "scenes.npy", [np.hstack(faces[n : n + 3]) for n in range(5)])
+    options = ["detect", "checkpoint=model.pt", "data.path=scenes.npy", "top_k=2", "device=cpu"]
+    options += ["scan.min_scale=1", "scan.max_scale=1", "overlays=2"]
+    job = torchrun(tmp_path, *options, "hydra.run.dir=shared")
+    command(*options, "hydra.run.dir=alone")
+    printed = job.communicate(timeout=120)[0]
+    assert (job.returncode, printed.count("Results:")) == (0, 1), printed
+    alone, shared = (pd.read_csv(tmp_path / run / "detections.csv") for run in ("alone", "shared"))
+    assert alone["name"].unique().tolist() == list(range(5))
+    pd.testing.assert_frame_equal(shared, alone, atol=1e-2)
+    assert len(list((tmp_path / "shared/overlays").iterdir())) == 2
 
 
 def fit_as_rank(rank, folder, faces):

@@ -84,6 +84,8 @@ def make_models(faces, inputs):
             "patches",
         ),
         ("coarse", coarse, faces[:60], GRF(), "patches"),
+        ("circle", TemplateMixture(2, (13, 13), Poses(circle=True)), small, IID(), "small"),
+        ("subspaces", TemplateMixture(2, (9, 9), mirror, rank=3), small, IID(), "small"),
         ("variance", variance, small, Natural(), "small"),
         ("pca", mlgen.PrincipalTemplates(3, (13, 13)), small, IID(), "small"),
         ("detector", mlgen.Detector(2, (25, 25)), faces[:60], Clutter(), "patches"),
@@ -96,6 +98,8 @@ def make_models(faces, inputs):
             model.calibrate_([data.gravel()[:200, :200]])
         yield name, model, key
 
+    yield "clusters", mlgen.cluster(faces[:60], 2, device="cpu"), "patches"
+
     scenes = list(inputs["scenes"])
     boxes = [np.add([[20, 12, 45, 37], [85, 50, 110, 75]], [3 * n, 0] * 2) for n in range(4)]
     mlgen.fit(learned := mlgen.Detector(), scenes, boxes=boxes, device="cpu")
@@ -107,6 +111,7 @@ def make_models(faces, inputs):
         ("gradient", mlgen.GradientEdgels(), "shapes"),
         ("gabor", mlgen.GaborEdges(), "shapes"),
         ("points", mlgen.OwnPoints(), "points"),
+        ("features", mlgen.FeatureParts(n_types=8), "scenes"),
         ("templates", mlgen.TemplateDetections(plain, 0.3), "scenes"),
     ):
         library = mlgen.compose(list(inputs[key]), primitives, max_compositions=8, **quick)

@@ -94,7 +94,7 @@ def test_the_paper_s_rule_prefers_the_largest_scale(faces):
     face = np.kron(faces[:75].mean(0), np.ones((2, 2)))
     images = np.stack([posed(face, scale)[13:37, 13:37] for scale in (0.9, 1, 1.1)])
     for paper_scales, expected in ((False, [0.9, 1, 1.1]), (True, [1.1] * 3)):
-        poses = Poses((0.9, 1, 1.1), refine=False, paper_scales=paper_scales)
+        poses = Poses((0.9, 1, 1.1), shifts=True, refine=False, paper_scales=paper_scales)
         model = with_templates(face[None, 16:34, 16:34], poses)
         assert model.match(images).scale.tolist() == expected
 

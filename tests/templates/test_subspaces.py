@@ -26,7 +26,7 @@ def subspace_model(size=(7, 8), poses=None, **settings):
 
 def in_cone(point):
     """The squared length of the projection, found by a general solver."""
-    within = {"type": "ineq", "fun": lambda v: v[0] * np.tan(np.radians(65)) - v[1]}
+    within = {"type": "ineq", "fun": lambda v: v[0] * np.tan(np.radians(55)) - v[1]}
     target, bounds = [point[0], np.linalg.norm(point[1:])], [(0, None)] * 2
     found = minimize(
         lambda v: ((v - target) ** 2).sum(), [1, 0], bounds=bounds, constraints=within, tol=1e-14

@@ -39,8 +39,8 @@ def _animals(config: ComposeConfig, primitives: Primitives) -> LibraryStudy:
     data = config.data
     if (data.root is None) == (data.path is None):
         raise InputError(
-            f"experiment={config.study.name} needs data.root, a folder of cat heads, or of classes of "
-            "which one is named like CatHead"
+            f"experiment={config.study.name} needs data.root, a folder of cat heads, or of "
+            "classes of which one is named like CatHead"
         )
     everyone = build_source(
         replace(data, path=data.root or data.path), primitives.channels

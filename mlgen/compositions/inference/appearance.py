@@ -34,12 +34,12 @@ def in_trees(parse: Parse) -> Tensor:
 
 
 def in_areas(layers: Sequence[Layer], ladder: Sequence[Elements]) -> list[Tensor]:
-    """The same for each row of a ladder, from bottom-up winners, which stand in where no tree does."""
+    """The same for each row of a ladder, from bottom-up winners, for parts in no tree."""
     parts = []
     for number, (layer, found) in enumerate(zip(layers, ladder[1:], strict=True), 1):
         posteriors, kinds = (found.evidence * layer.priors).max(2, keepdim=True)
         roots = found.roots.gather(2, kinds[..., None].expand(-1, -1, 1, 2))[:, :, 0]
-        # Rare compositions seldom win by much, so the likelihood ratio counts and not the posterior.
+        # Rare compositions seldom win by much, so the ratio counts and not the posterior.
         weights = STAND_IN * (posteriors / layer.priors[kinds] / len(layer)).clamp(max=1) ** 4
         parts.append(torch.cat([torch.full_like(weights, number), kinds, roots, weights], 2))
     return [rows[rows[:, 4] > 0].float() for rows in torch.cat(parts, 1).cpu()]

@@ -53,7 +53,7 @@ class Pooling:
         return [size * grid**2 for size, grid in zip(sizes, self.grids, strict=True)]
 
     def frame_of(self, points: Elements, sizes: Tensor, least: float) -> Frame:
-        """From the (N, 2) widths and heights of the rows' images. No deviation is under ``least``."""
+        """From the images' (N, 2) widths and heights. No deviation is under ``least``."""
         if self.frame == "image":
             return Frame((sizes[:, None] - 1) / 2, (2 / sizes).diag_embed())
         middles, count = points.middles()[:, None], points.present.sum(1).clamp(min=1)
@@ -78,7 +78,8 @@ class Pooling:
         counted: Sequence[Tensor],
     ) -> Tensor:
         """(N, F) expected counts in each cell, of the elements that are ``counted``."""
-        blocks, priors = [], [1 / ladder[0].evidence.shape[2], *(layer.priors for layer in layers)]
+        even = frame.middles.new_ones(1) / ladder[0].evidence.shape[2]
+        blocks, priors = [], [even, *(layer.priors for layer in layers)]
         for found, prior, grid, own in zip(ladder, priors, self.grids, counted, strict=True):
             if not grid:
                 continue

@@ -80,8 +80,8 @@ class Pairs:
             values = values.expand(*values.shape[:-1], chosen.shape[1])
             return values.gather(-2, chosen.expand(*values.shape[:-2], -1, -1))
 
-        own = (picked(values) for values in (self.gains, self.x, self.y))
-        return Pairs(*own, Symmetric(*map(picked, self.covariances)), picked(self.base))  # type: ignore[call-arg]
+        gains, x, y = map(picked, (self.gains, self.x, self.y))
+        return Pairs(gains, x, y, Symmetric(*map(picked, self.covariances)), picked(self.base))
 
 
 class Assignment(NamedTuple):
@@ -127,7 +127,7 @@ def match(layer: Layer, areas: Areas) -> Instances:
 
 
 def match_chunk(layer: Layer, areas: Areas, used: int) -> Assignment:
-    """Only the compositions that look best at a glance are matched, if the layer has a shortlist."""
+    """With a shortlist, only the compositions that look best at a glance are matched."""
     pairs, scale = _pairs(layer, areas, used), layer.scale
     centred = pairs.at(0, 0, pairs.covariances.widened(WIDENING * scale.root_spread**2).inverse())
     if not scale.shortlist or len(layer) <= scale.shortlist:

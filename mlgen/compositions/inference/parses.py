@@ -49,7 +49,7 @@ class Tree:
     root: Node
     log_ratio: float  # of its primitives, against pure clutter
     bottom_up: int  # the top composition that was likeliest before repair
-    # The thing is mirrored, turned counter-clockwise as displayed, and so many times its usual size.
+    # The thing is mirrored, turned counter-clockwise as displayed, and then scaled.
     scale: float = 1.0
     rotation: float = 0.0
     mirrored: bool = False
@@ -105,6 +105,18 @@ def find_trees(
     return found
 
 
+def distinct(trees: Sequence[Tree]) -> list[Tree]:
+    """The best first, without those whose primitives mostly belong to a better one."""
+    kept: list[Tree] = []
+    taken: set[tuple[float, float]] = set()
+    for tree in sorted(trees, key=lambda tree: -tree.log_ratio):
+        own = {(round(n.x, 1), round(n.y, 1)) for n in tree.root.walk() if not n.layer}
+        if 2 * len(own & taken) <= len(own):
+            kept.append(tree)
+            taken |= own
+    return kept
+
+
 def _trace(
     layers: Sequence[Layer],
     levels: Sequence[Level],
@@ -118,7 +130,7 @@ def _trace(
     levels = _one_branch_each(levels, fit_trees(layers, levels, areas, starts).counts)
     fit = fit_trees(layers, levels, areas, starts)
     roots = (centres + fit.roots)[:, None]
-    # A primitive stands in for its leaf. Each level: (whether it is used, parent, place, type, position).
+    # A primitive stands in for its leaf. Each level: (is used, parent, place, type, position).
     used = areas.present & (fit.explained > 0.5)
     leaves = fit.densities.argmax(1)
     parents, places = (own.gather(1, leaves) for own in (levels[-1].parents, levels[-1].places))

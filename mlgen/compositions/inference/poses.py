@@ -60,7 +60,7 @@ class Pose:
 
         trees = (replace(tree, root=tree.root.moved(move), **vars(self)) for tree in parse.trees)
         x, y, types = parse.points.T
-        return Parse(tuple(trees), torch.stack([*move(x, y), types], 1), parse.features)  # type: ignore[list-item,arg-type]
+        return Parse(tuple(trees), torch.stack([*move(x, y), types], 1), parse.features)  # type: ignore[list-item]
 
 
 def poses_of(

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from mlgen.compositions.primitives.elements import MAX_POINTS, Elements
 
-MOST_OVERLAP = (
-    1.0  # of a core's longer side, where points are so dense that ``reach`` cannot be had
-)
+MOST_OVERLAP = 1.0  # of a core's longer side, where points are too dense for ``reach``
+SEAM = 0.1  # of the top radius: how far two regions may disagree on one thing's root
 EVERYWHERE = (-math.inf, -math.inf, math.inf, math.inf)
 
 
@@ -22,8 +21,8 @@ class Piece(NamedTuple):
     points: Elements  # the copies of an image are in consecutive rows
     core: tuple[float, ...] = EVERYWHERE  # the box whose results count; the cores tile the plane
 
-    def holds(self, xy: Tensor) -> Tensor:
-        return _within(xy, self.core)
+    def holds(self, xy: Tensor, slack: float = 0) -> Tensor:
+        return _within(xy, _grown(self.core, slack))
 
 
 def pieces_of(points: Elements, copies: int, reach: float) -> Iterator[Piece]:
@@ -47,8 +46,7 @@ def _regions(
         return
     sides = inner.amax(0) - inner.amin(0) if len(inner) else torch.zeros(2)
     rim = min(reach, MOST_OVERLAP * float(sides.max()))
-    around = [edge + sign * rim for edge, sign in zip(core, (-1, -1, 1, 1), strict=True)]
-    own = _kept(points, points.present & _within(points.centres, around))
+    own = _kept(points, points.present & _within(points.centres, _grown(core, rim)))
     axis = int(sides.argmax())
     if own.width <= MAX_POINTS or not sides.any():
         yield core, Elements(*(value[:, :MAX_POINTS] for value in vars(own).values()))
@@ -56,6 +54,10 @@ def _regions(
     cut = float(inner[:, axis].quantile(0.5).clamp(min=inner[:, axis].min() + sides[axis] / 4))
     for side in (axis + 2, axis):
         yield from _regions(own, (*core[:side], cut, *core[side + 1 :]), reach)
+
+
+def _grown(box: tuple[float, ...], rim: float) -> list[float]:
+    return [edge + sign * rim for edge, sign in zip(box, (-1, -1, 1, 1), strict=True)]
 
 
 def _within(xy: Tensor, box: tuple[float, ...] | list[float]) -> Tensor:

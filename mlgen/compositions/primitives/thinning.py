@@ -18,7 +18,7 @@ def thin(strength: Tensor, phase: Tensor, ranks: Tensor) -> tuple[Tensor, Tensor
     Args:
         strength: (n, H, W), zero where there is no edge.
         phase: (n, H, W) radians; pixels within a quarter turn are alike.
-        ranks: (copies, any length), distinct within a row. An image with more edge pixels repeats them.
+        ranks: (copies, any length), distinct within a row. More edge pixels repeat them.
 
     Returns:
         Each point's row (``image * copies + copy``, ascending), its (x, y) and its phase.

@@ -20,11 +20,15 @@ SPECK_SIDE = 13  # a speck has fewer pixels than a line across a square of this 
 
 
 def ordinary_range(pixels: np.ndarray) -> tuple[float, float]:
-    """The least and the greatest value, but for a few that are far from all the others.
+    """The least and the greatest value, but for a few that are far from all the others."""
+    least, most = _ordinary_bounds(_sample(pixels))
+    ordinary = pixels[(pixels > least) & (pixels < most)]
+    return (float(ordinary.min()), float(ordinary.max())) if ordinary.size else (0.0, 0.0)
 
-    Distinct values count, not pixels, as a no-data value may fill most of an image.
-    """
-    values, counts = np.unique(_sample(pixels), return_counts=True)
+
+def _ordinary_bounds(sample: np.ndarray) -> tuple[float, float]:
+    """Distinct values count, not pixels, as a no-data value may fill most of an image."""
+    values, counts = np.unique(sample, return_counts=True)
     least, most = -np.inf, np.inf
     if len(values) > 1:
         weights = np.minimum(counts, 1 + counts.sum() // 100)
@@ -34,8 +38,7 @@ def ordinary_range(pixels: np.ndarray) -> tuple[float, float]:
         rank = max(1, half, len(values) - 1 - max(FEW_VALUES, len(values) // 100))
         reach = ORDINARY_REACH * distances[order[rank]]
         least, most = typical - reach, typical + reach
-    ordinary = pixels[(pixels > least) & (pixels < most)]
-    return (float(ordinary.min()), float(ordinary.max())) if ordinary.size else (0.0, 0.0)
+    return least, most
 
 
 def plain_range(image: np.ndarray) -> tuple[float, float] | None:
@@ -50,6 +53,10 @@ def plain_range(image: np.ndarray) -> tuple[float, float] | None:
         for some, share in ((values, 0.015), (values[np.diff(values, append=np.inf) > 0], 0.1)):
             skipped = int(share * len(some))
             if _beyond(own, some[skipped], some[-1 - skipped], 0.95).any():
+                return None
+        if len(some) < 10 * FEW_VALUES:  # a tenth of them is then fewer than may be outliers
+            least, most = _ordinary_bounds(values)
+            if not least < own[0] <= own[1] < most:
                 return None
     return (low, high) if (low := float(np.min(ends))) < (high := float(np.max(ends))) else None
 

@@ -135,7 +135,7 @@ class EM:
 
     def held_out(self, parameters: Parameters) -> Tensor | None:
         """The log ratios of the options' ``validation`` patches."""
-        return self._reduced(log_ratios, parameters, self.data.held_out)  # type: ignore[no-any-return]
+        return self._reduced(log_ratios, parameters, self.data.held_out)
 
     @as_guest
     def snapshot(self) -> TemplateMixture:

@@ -1,6 +1,6 @@
 """What a template mixture does: the pipeline from images to a reducer over poses."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from PIL import Image
@@ -124,13 +124,9 @@ class TemplateMixture(FindingMixture):
         count, depth = self.templates.shape[:2]
         places = Places(self.warps.to(self.templates.device), depth, maps.smallest)
         shared: Any = maps, places, count, self.score_dtype, chunk_size, memory or Memory()
-        if self.is_viewed:
-            return Viewed(
-                *shared, self.poses, self.extractor, self.embedding, rank=self.rank
-            ).checked()  # type: ignore[call-arg]
-        if self.poses.circle:
-            return Steered(*shared, self.poses, rank=self.rank).checked()  # type: ignore[call-arg]
-        return Chunks(*shared, rank=self.rank).checked()
+        kind: Any = Viewed if self.is_viewed else Steered if self.poses.circle else Chunks
+        own = {Viewed: (self.poses, self.extractor, self.embedding), Steered: (self.poses,)}
+        return cast(Chunks, kind(*shared, *own.get(kind, ()), rank=self.rank).checked())
 
     def scoring(
         self, parameters: Parameters, chunks: Chunks, features_only: bool = False

@@ -171,7 +171,7 @@ def _principal(patches: Patches, count: int, device: torch.device) -> tuple[Tens
     values, vectors = principal_axes(rows, min(count + SPARE, *rows.shape))
     total = rows.sum(0)
     if len(some) < len(patches):
-        basis, product, total = vectors.T.float(), 0, 0 * total
+        basis, product, total = vectors.T.float(), 0 * vectors, 0 * total
         for rows in units(patches, torch.float32):
             product, total = product + ((rows @ basis).T @ rows).double(), total + rows.sum(0)
         # Nystrom's approximation of the second moment, which is exact within the basis.

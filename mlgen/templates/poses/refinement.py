@@ -14,6 +14,7 @@ from mlgen.core.images.ranges import stretch
 from mlgen.templates.poses.circle import disc
 from mlgen.templates.poses.placements import Placements
 from mlgen.templates.poses.table import Poses
+from mlgen.templates.sphere import standardize
 
 STEPS, NO_MOVE = 4, 1e-3  # what is less than this share of a step is rounding
 LEAST_CORRELATION = 0.1  # below it, a patch says too little to be moved
@@ -34,7 +35,7 @@ def refined(
         return found
     size = pictures.shape[2], pictures.shape[3]
     mask = disc(size, pictures.device) if poses.circle else torch.ones_like(pictures[0, 0]).bool()
-    basis = _basis(pictures.detach().double(), limits > 0)[..., mask].flatten(2)
+    basis = _basis(standardize(pictures.detach().double()), limits > 0)[..., mask].flatten(2)
     solver, basis = torch.linalg.pinv(basis, rtol=1e-6).float().movedim(1, 0), basis.float()
     parts = []
     for group in patches.groups:

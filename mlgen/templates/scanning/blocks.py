@@ -32,7 +32,7 @@ def detect_in(
     top_k: int | None,
     side: int,
 ) -> Detections:
-    """In an image of any form or a ``LargeImage``, with a preview of this ``side`` unless it is 0."""
+    """In an image of any form or a ``LargeImage``, with a preview if ``side`` is not 0."""
     channels = scanner.extractor.channels
     if not isinstance(source, LargeImage):
         found = scanner.detect(image := as_image(source, name, channels), scan, thresholds, top_k)[

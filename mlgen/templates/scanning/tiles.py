@@ -47,7 +47,7 @@ class Tiler:
     tile: int | None  # the most windows along a side
 
     def __call__(self, layer: Layer, base: View, growths: Mapping[int, float]) -> Iterator[Tile]:
-        """The front end runs once, on ``base``. Each pose's things are so much larger than in it."""
+        """The front end runs once, on ``base``. Each pose's things are that much larger."""
         stride, margin = self.extractor.stride, self.extractor.margin
         views = {
             pose: replace(base, zoom=(base.zoom[0] / growth, base.zoom[1] / growth))
@@ -105,8 +105,8 @@ class Tiler:
                 holding = view.windows_holding(mask, first, usable.shape, self.size, stride)
                 usable &= holding.numpy() == is_wanted
         on_device, count = upload(torch.from_numpy(usable), view.pixels.device), usable[1:-1, 1:-1]
-        centres = map(torch.from_numpy, (v, u))
-        return Tile(on_device, on_device, *centres, view, pose, int(np.count_nonzero(count)))
+        down, across = map(torch.from_numpy, (v, u))
+        return Tile(on_device, on_device, down, across, view, pose, int(np.count_nonzero(count)))
 
 
 def _share(whole: range, index: int, count: int) -> range:

@@ -10,7 +10,7 @@ from mlgen.templates.poses.table import PoseTable
 from mlgen.templates.scoring.densities import background_log_density, feature_log_density
 from mlgen.templates.scoring.parameters import Parameters
 
-CONE = math.radians(65)  # from its axis to its surface
+CONE = math.radians(55)  # from its axis to its surface
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from mlgen.templates.scoring.windows import PosedTemplates, correlate, cut_windo
 
 # Terms this far below a patch's best count as exp(-40): smaller ones turn into slow denormals.
 LOWEST_EXPONENT = -40.0
-# A circle's shifts whose best term is this far below a patch's best each hold about 1e-6 of its ratio.
+# A circle's shift whose best term is this far below a patch's best holds about 1e-6 of its ratio.
 NEGLIGIBLE = 14.0
 
 

@@ -53,7 +53,8 @@ class Aligner:
 
     @classmethod
     def on_sample(cls, chunks: Chunks, generator: torch.Generator) -> "Aligner":
-        kind = {Steered: CircleAligner, Viewed: ViewAligner}.get(type(chunks), cls)
+        kinds: dict[type, type[Aligner]] = {Steered: CircleAligner, Viewed: ViewAligner}
+        kind = kinds.get(type(chunks), cls)
         most = max(kind.most(chunks), 20 * chunks.n_templates)
         chosen = torch.randperm(len(chunks.patches), generator=generator) < most
         return kind(chunks if chosen.all() else chunks.select(chosen))
@@ -129,7 +130,7 @@ class Aligner:
             nearest = best.scatter(1, own[:, None], -torch.inf).topk(count).indices
             each = torch.arange(len(best), device=best.device)[:, None]
             parts.append(torch.stack([nearest, merits[:, nearest, 0, 0, each].argmax(0)], 2))
-        return self.chunks.patches.in_order(parts).unbind(2)  # type: ignore[no-any-return]
+        return self.chunks.patches.in_order(parts).unbind(2)
 
     def _merits(self, bases: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
         """(V, P, Y, X, n) for each chunk: correlations, or a subspace's sums of their squares."""
@@ -173,7 +174,7 @@ class CircleAligner(Aligner):
         return Aligner(coarse.prepared()).neighbours(central, count)
 
     def as_templates(self, units: Tensor) -> Tensor:
-        return self.chunks.as_templates(units)  # type: ignore[no-any-return]
+        return self.chunks.as_templates(units)
 
     def _standardized(self, cuts: Tensor) -> Tensor:
         mask = disc(self.size, cuts.device)
@@ -216,10 +217,10 @@ class ViewAligner(Aligner):
         return nearest.gather(1, merits.topk(count).indices)
 
     def as_templates(self, units: Tensor) -> Tensor:
-        return self.chunks.as_templates(units)  # type: ignore[no-any-return]
+        return self.chunks.as_templates(units)
 
     def as_units(self, templates: Tensor) -> Tensor:
-        return self.chunks.in_basis(templates.flatten(0, -4))[0].unflatten(0, templates.shape[:-3])  # type: ignore[no-any-return]
+        return self.chunks.in_basis(templates.flatten(0, -4))[0].unflatten(0, templates.shape[:-3])
 
     def _rows(self, warps: Tensor) -> Tensor:
         """(n, k, D) at (n, k) warps."""
@@ -228,7 +229,7 @@ class ViewAligner(Aligner):
             rows = self.chunks.chunk(pieces).rows[..., :-2]
             own = torch.cat([warps[p.group.indices[p.start : p.stop]] for p in pieces])
             parts.append(rows[torch.arange(len(rows), device=rows.device)[:, None], own])
-        return patches.in_order(parts)  # type: ignore[no-any-return]
+        return patches.in_order(parts)
 
     def _posed(self, bases: Tensor) -> PosedTemplates:
         rows = normalize(bases.flatten(0, 1))[None].to(self.chunks.dtype)

@@ -106,7 +106,7 @@ def _eye(like: Tensor) -> Tensor:
 
 
 def _spreads(old: Tensor, slopes: Tensor) -> Tensor:
-    """With ``b = sqrt(1 - spread ** -2)``, the bound is ``slope * b / b_old + log(1 - b * b) / 2``."""
+    """With ``b² = 1 - spread ** -2``, it raises ``slope * b / b_old + log(1 - b * b) / 2``."""
     slopes = (slopes / (1 - old**-2).sqrt()).clamp(min=0)
     best = 2 * slopes / (1 + (1 + 4 * slopes**2).sqrt())
     return (1 - best**2).rsqrt().clamp(LEAST_SPREAD, MOST_SPREAD)
