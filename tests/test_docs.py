@@ -51,6 +51,13 @@ def test_the_composition_examples_run(tmp_path, monkeypatch):
     assert names["own"].layers[0].n_children.max() == 3
 
 
+def test_the_sorting_example_runs(face_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    face_folder.rename("pile")
+    exec(blocks("docs/sorting.md", "python")[0], names := {})
+    assert len(names["aligned"]) == len(names["images"])
+
+
 def test_links_lead_to_pages_and_headings_that_exist():
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
