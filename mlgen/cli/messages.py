@@ -23,7 +23,7 @@ RENAMED |= {group: group for group in PLUG_INS}
 
 def out_of_memory() -> tuple[type[Exception], ...]:
     """torch's error, if torch has been loaded."""
-    return (sys.modules["torch"].OutOfMemoryError,) if "torch" in sys.modules else ()
+    return (torch.OutOfMemoryError,) if (torch := sys.modules.get("torch")) else ()
 
 
 def translated(text: str, command: str) -> str:

@@ -74,7 +74,8 @@ def test_the_default_run_learns_faces(command, tmp_path):
 @pytest.mark.usefixtures("few_false_alarms")
 def test_every_config_trains_and_scores(command, face_folder, choice, device):
     data = (f"data.path={face_folder}", f"device={device}")
-    command("train", *QUICK[1:], *data, "data.size=[14,14]", choice, "hydra.run.dir=run")
+    count = "model.n_clusters=2" if choice == "model=clusters" else QUICK[1]
+    command("train", count, QUICK[2], *data, "data.size=[14,14]", choice, "hydra.run.dir=run")
     command("score", "checkpoint=run/model.pt", *data, "hydra.run.dir=run")
     expected = mlgen.load("run")(mlgen.read_patches(face_folder, (14, 14))).tolist()
     assert [float(row["log_ratio"]) for row in rows("run")] == pytest.approx(expected, abs=1e-3)
@@ -107,7 +108,7 @@ def test_a_leading_tilde_is_the_home_folder(command, face_folder, monkeypatch):
 
 
 def test_scores_give_poses_in_the_inputs_pixels_and_keep_names_as_text(command, tmp_path):
-    model = random_model(0, (9, 9), mlgen.Poses(rotations=(0, 90), shifts=True))
+    model = random_model(0, (9, 9), mlgen.Poses(rotations=(0, 90), shifts=True, refine=False))
     mlgen.save(model, "model.pt")
     patch = np.zeros((14, 16), np.float32)
     patch[2:11, 6:15] = np.rot90(model.templates[2, 0].detach())

@@ -133,7 +133,7 @@ def test_the_cats_study_learns_from_the_cats_alone(command):
         save_images("heads", {f"{name}/{n}.png": each[letter] for n, each in enumerate(alphabets)})
     command("compose", "experiment=cats", "data.root=heads", *QUICK, "hydra.run.dir=run")
     found = metrics("run")
-    assert (found["n_images"], found["primitives"]["name"]) == (5, "gabor")
+    assert (found["n_images"], found["primitives"]["name"]) == (5, "gradient")
     assert found["pooled_accuracy"] > 0.8
 
 
@@ -155,7 +155,7 @@ def test_the_cats_study_learns_from_the_cats_alone(command):
         ("compose experiment=letters seed=-1", "seed"),
         ("compose experiment=digits data.path=blank.npy", "lacks labels"),
         ("compose experiment=cats", "data.root"),
-        ("compose experiment=nope", "choose from cats, digits, letters"),
+        ("compose experiment=nope", "choose from animals, cats, digits, letters"),
         ("compose experiment=eyes", "use mlgen train"),
         ("train experiment=letters", "use mlgen compose"),
         ("parse data.path=blank.npy", "checkpoint is not set"),

@@ -13,8 +13,8 @@ from PIL import Image
 from released.pin import HERE
 
 import mlgen
-from mlgen.cli.commands import parse, score
-from mlgen.cli.runs import journal
+from mlgen.cli.commands import parse
+from mlgen.cli.runs import journal, scoring
 from mlgen.cli.runs.training import MixtureTraining
 
 RELEASED = HERE / "0.2.0"
@@ -37,7 +37,7 @@ def write_images(folder, images):
 @pytest.fixture(params=JOBS)
 def job(request, command, monkeypatch):
     """A command's arguments, over seven images that it works on two at a time."""
-    monkeypatch.setattr(score, "FILES_AT_ONCE", 2)
+    monkeypatch.setattr(scoring, "FILES_AT_ONCE", 2)
     monkeypatch.setattr(parse, "AT_ONCE", 3)
     name, images, *settings = JOBS[request.param]
     write_images("images", images)
@@ -121,7 +121,7 @@ def test_a_run_continues_only_with_what_it_began_with(job, command, stopped, ref
 
 def test_images_of_falling_sizes_are_kept_as_they_are_parsed(command, monkeypatch):
     write_images("images", [INPUTS["shapes"][0][: 48 - index] for index in range(4)])
-    ladders, seen = mlgen.CompositionLibrary._ladders, []
+    ladders, seen = mlgen.CompositionLibrary._found, []
 
     def until_two(*arguments):
         for ladder in ladders(*arguments):
@@ -131,7 +131,7 @@ def test_images_of_falling_sizes_are_kept_as_they_are_parsed(command, monkeypatc
             yield ladder
 
     monkeypatch.setattr(parse, "PIXELS_AT_ONCE", 2000)
-    monkeypatch.setattr(mlgen.CompositionLibrary, "_ladders", until_two)
+    monkeypatch.setattr(mlgen.CompositionLibrary, "_found", until_two)
     job = ("parse", f"checkpoint={RELEASED}/library_gradient.pt", "data.path=images", "overlays=0")
     with pytest.raises(SystemExit, match="130"):
         command(*job, "hydra.run.dir=run")

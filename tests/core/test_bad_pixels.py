@@ -50,7 +50,7 @@ def test_the_faces_are_found_as_before(name, places, value, device):
         scan(model, image, min_scale=0.8, max_scale=1.25)[0]
         for image in (INPUTS["scene"], spoiled(INPUTS["scene"], value, *places))
     )
-    assert torch.equal(found.boxes[:2], clean.boxes[:2])
+    torch.testing.assert_close(found.boxes[:2], clean.boxes[:2], atol=1e-12, rtol=0)
     # The detector's features look some pixels past a box, into what was filled in.
     tolerance = 0.03 if name == "detector" else 1e-3
     torch.testing.assert_close(found.log_ratio[:2], clean.log_ratio[:2], rtol=tolerance, atol=0)

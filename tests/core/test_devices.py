@@ -191,7 +191,7 @@ def test_the_detector_s_front_end_runs_where_the_model_is():
 
 
 def test_what_a_gpu_cannot_do_is_done_on_the_cpu():
-    warps, canvases = random_model(0, (8, 8), Poses.nose()).warps, torch.ones(9, 1, 1, 10, 10)
+    warps, canvases = random_model(0, (8, 8), Poses.nose()).warps, torch.ones(9, 1, 1, 8, 8)
     torch.use_deterministic_algorithms(True)
     try:
         with elsewhere(), Operations() as operations:

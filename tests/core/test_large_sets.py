@@ -109,10 +109,11 @@ def test_no_step_reads_the_whole_set(faces, model, kernel):
 
 def test_the_fused_kernel_stays_within_the_budget(faces):
     patches, peaks = np.tile(faces[:, ::2, ::2], (20, 1, 1)), {}
+    fused = {"kernel": "fused", "device": "cpu"}
     for megabytes in (2, 64):
-        options = mlgen.FitOptions(schedule="paper", memory=Memory(cpu=megabytes), device="cpu")
+        options = mlgen.FitOptions(schedule="paper", memory=Memory(cpu=megabytes), **fused)
         model = mlgen.TemplateMixture(3, (9, 9), Poses.nose())
-        fitted(patches[:9], model, max_iter=1, device="cpu")  # compiling takes memory too
+        fitted(patches[:9], model, max_iter=1, **fused)  # compiling takes memory too
         em = mlgen.EM(model, patches, IID(), options)
         tracemalloc.start()
         next(iter(em))

@@ -7,7 +7,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from mlgen.cli.runs.state import RunState, run_saving
+from mlgen.cli.runs.state import RunState, run_saving, uninterrupted
 from mlgen.compositions.learning.learner import Learner, Step
 from mlgen.compositions.learning.search import LearnOptions, Search
 from mlgen.compositions.library import CompositionLibrary
@@ -70,7 +70,8 @@ class Composing:
                 board.step = step.number
                 tag = f"layer_{step.layer}" + ("_repair" if step.stage == "repair" else "")
                 values = {name: getattr(step, name) for name in ("log_ratio", "unmodelled", "size")}
-                board.scalars({f"{name}/{tag}": value for name, value in values.items()})
+                with uninterrupted():
+                    board.scalars({f"{name}/{tag}": value for name, value in values.items()})
                 if step.number % PICTURE_STEPS == 0 or self.learner.search.stage == "done":
                     figure = self.library.figure([step.layer])
                     board.picture(f"library/layer_{step.layer}", figure)

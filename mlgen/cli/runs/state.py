@@ -1,8 +1,10 @@
 """state.pt: a checkpoint of the model so far, with what it takes to continue its run."""
 
+import signal
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,6 +34,19 @@ class RunState:
         if training is None:
             raise InputError(f"{folder / STATE} holds a model but no run; start a new run")
         return cls(**training)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Ctrl-C waits for the end of the block, so that a saved iteration is never left unrecorded."""
+    caught: list[int] = []
+    usual = signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    if caught:
+        signal.raise_signal(signal.SIGINT)
 
 
 def run_saving(iterations: Iterable[object], save: Callable[[], None], seconds: float) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from tqdm import tqdm
 
-from mlgen.cli.runs.state import RunState, run_saving
+from mlgen.cli.runs.state import RunState, run_saving, uninterrupted
 from mlgen.core.images.patches import Patches
 from mlgen.experiments.study import Fitted
 from mlgen.reporting.board import Board
@@ -48,7 +48,8 @@ class MixtureTraining:
             total=self.em.options.max_iter, desc="starting", leave=False, disable=None
         ) as bar:
             for iteration in self.em:
-                board.record(iteration, self.em)
+                with uninterrupted():
+                    board.record(iteration, self.em)
                 result = iteration.result
                 restart = f"restart {result.restart}, " if self.em.options.n_init > 1 else ""
                 bar.set_description(restart + result.stage, refresh=False)

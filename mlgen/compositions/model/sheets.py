@@ -81,7 +81,7 @@ def sheet(
         right, bottom = wide * columns * cell, math.ceil(len(drawings) / columns) * cell
         if pictures:
             mosaic = _mosaic(pictures[number], columns)
-            axis.imshow(mosaic, extent=(0, right, bottom, 0), aspect="auto", zorder=0)
+            axis.imshow(mosaic.numpy(), extent=(0, right, bottom, 0), aspect="auto", zorder=0)
         axis.set(xlim=(0, right), ylim=(bottom, 0))
         axis.set_axis_off()
     return figure

@@ -27,7 +27,7 @@ CHUNK_SIZE = 4096
 BYTES_PER_NUMBER = 40  # five float64 copies
 MAX_PIXELS = 256 * 256
 # The densities are fitted to at most this many patches, from across the set.
-DENSITY_PATCHES = 2**13
+DENSITY_PATCHES = 2**12
 MOST_EXACT, EXACT_NUMBERS, SPARE = 4096, 2**25, 40
 
 
