@@ -35,6 +35,7 @@ from mlgen.templates.scoring.viewed import Viewed
 from mlgen.templates.scoring.windows import PosedTemplates
 from mlgen.templates.sphere import standardize, subspaces
 
+SHARPENINGS = 2
 PICTURED_PATCHES = 1024
 
 
@@ -212,12 +213,12 @@ class TemplateMixture(FindingMixture):
         some = patches.spread(PICTURED_PATCHES * (4 if self.is_viewed else 1))
         chunks = chunks.select(some)
         best = best_matches(*self.scoring(self.get_parameters(), chunks), chunks)
-        aligned = self._cut(patches.select(some), best).to(self.score_dtype)
-        members, rows = (
-            one_hot(best.template, len(self.templates)).T.to(aligned),
-            standardize(aligned),
-        )
-        self.means.copy_(standardize((members @ rows.flatten(1)).view_as(self.means)))
+        members = one_hot(best.template, len(self.templates)).T
+        # A view's poses are coarse, so its means are sharpened by poses refined against them.
+        for sharpened in range(1 + SHARPENINGS * (self.is_viewed and self.poses.refine)):
+            posed = self._refined(best, chunks) if sharpened else best
+            rows = standardize(self._cut(patches.select(some), posed).to(self.score_dtype))
+            self.means.copy_(standardize((members.to(rows) @ rows.flatten(1)).view_as(self.means)))
         if self.direction_means is not None:
             # Features cannot be turned back into pixels, so the pixels' own directions are shown.
             count = self.direction_means.shape[1] + 1
@@ -229,8 +230,9 @@ class TemplateMixture(FindingMixture):
         """With places in the front end's cells."""
         score, posed, chunks = self.pipeline(patches, chunk_size, memory)
         best = best_matches(score, posed, chunks)
-        if not self.poses.refine:
-            return best
+        return self._refined(best, chunks) if self.poses.refine else best
+
+    def _refined(self, best: Matches, chunks: Chunks) -> Matches:
         pixel, pictures = (
             (self.extractor.stride, self.pictures) if self.is_viewed else (1, self.templates)
         )
