@@ -22,7 +22,8 @@ MAX_PHOTOGRAPHS = 48
 PIXELS = 4_000_000  # in all, at the resolution that the templates see at scale 1
 LOWEST = -10.0  # about the log ratio of a correlation of 0
 GAP_BLUR, LEAST_BLUR = 0.25, 0.05
-HEADROOM, ALL_FOLDS = 1.2, 1.13
+HEADROOM = 1.2
+RISE, MOST_RISE = 0.55, 3.0  # of a threshold, from the folds to the whole
 WIDE_GAP, STRAGGLERS = 0.17, 2  # that may lie in it
 THINGS = 20  # that are taken to be among such false alarms
 KEPT_SCORES = 4096
@@ -114,9 +115,12 @@ def best_threshold(ranking: Ranking) -> float:
     return float(candidates[f1.argmax()] ** 2 + LOWEST)
 
 
-def for_all_folds(threshold: float) -> float:
-    """A model that has seen every image scores new ones higher than the folds' models did."""
-    return (threshold - LOWEST) * ALL_FOLDS + LOWEST
+def for_all_folds(threshold: float, examples: float) -> float:
+    """A model that has seen every image scores new ones higher than the folds' models did.
+
+    The fewer the examples, the more each fold's model missed those that it lacked.
+    """
+    return threshold + min(MOST_RISE, (threshold - LOWEST) * RISE / math.sqrt(max(1, examples)))
 
 
 def just_above(alarms: Tensor) -> float:

@@ -364,11 +364,11 @@ class DetectorFit:
             return evaluation
 
         every, thresholds, alarms = evaluated([-math.inf] * len(fits)), [], []
-        rises = []
+        defaults = []
         for kind, fit in enumerate(fits):
             ranking = with_unboxed(boxed := every.ranking(kind))
             # Things that nobody boxed were learned as false alarms, which lowers their like.
-            rises.append(not self.given.are_crops and ranking is boxed)
+            rises = not self.given.are_crops and ranking is boxed
             alarms.append(ranking.scores[~ranking.hits])
             if not ranking.hits.any():
                 ratios = partial(scanners[None].log_ratios, kind)
@@ -381,14 +381,12 @@ class DetectorFit:
                 )
             is_capped = self.given.are_crops and not self.given.are_copies
             cap = just_above(alarms[-1]) if is_capped else math.inf
-            thresholds.append(min(best_threshold(ranking), cap))
+            thresholds.append(best := min(best_threshold(ranking), cap))
+            defaults.append(for_all_folds(best, boxed.n_true) if rises else best)
         scores = (
             torch.cat([*alarms, torch.tensor([LOWEST + 1, LOWEST])]).sort(descending=True).values
         )
         windows = sum(tile.count for tile in chain(*self.tiles))
-        defaults = [
-            for_all_folds(t) if own else t for t, own in zip(thresholds, rises, strict=True)
-        ]
         calibration = Calibration(scores[:KEPT_SCORES].float(), windows, defaults)
         return calibration, None if self.given.are_crops else evaluated(thresholds)
 
