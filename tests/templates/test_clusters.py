@@ -8,6 +8,7 @@ from sklearn.datasets import load_digits
 from sklearn.metrics import adjusted_rand_score
 
 import mlgen
+from mlgen.data.letters import render_letters
 
 
 @pytest.mark.parametrize("count", [3, 7])
@@ -60,3 +61,10 @@ def test_a_state_dict_holds_the_clusters(faces):
     assert first.sample(2).isfinite().all()
     with pytest.raises(mlgen.InputError, match="cannot scan"):
         first.detect(faces[:1], top_k=1)
+
+
+def test_a_cluster_s_picture_is_as_sharp_as_its_members():
+    letters = np.stack([render_letters(side=48, jitter_seed=seed)[25] for seed in range(40)])
+    model = mlgen.cluster(letters, 1)
+    rows = np.corrcoef(torch.cat([model.pictures, model.align(letters)]).detach().flatten(1))
+    assert np.median(rows[0, 1:]) > 0.95
