@@ -67,4 +67,4 @@ def test_a_cluster_s_picture_is_as_sharp_as_its_members():
     letters = np.stack([render_letters(side=48, jitter_seed=seed)[25] for seed in range(40)])
     model = mlgen.cluster(letters, 1)
     rows = np.corrcoef(torch.cat([model.pictures, model.align(letters)]).detach().flatten(1))
-    assert np.median(rows[0, 1:]) > 0.95
+    assert np.median(rows[0, 1:]) > 0.99

@@ -62,7 +62,8 @@ class Framing:
         priors = [[own.mean(), (own.var(correction=0) + least**2).sqrt()] for own in logs]
         scales = (step * steps.double()).exp().tolist()
         # An octave of fine cells shares a pass of the front end. Coarse ones lose too much by it.
-        shares = stride <= LEAST_STRIDE and not given.are_copies
+        # So do crops, whose threshold is not set by scans of the thing.
+        shares = stride <= LEAST_STRIDE and not (given.are_copies or given.are_crops)
         return cls(
             size,
             size / typical,
