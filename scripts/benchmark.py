@@ -33,9 +33,9 @@ BENCHMARKS: dict[str, Callable[[Settings], Iterator[Result]]] = {
 
 def table(result: Result) -> str:
     first, ratios = next(iter(result.seconds)), result.ratios
-    lines = ["", result.title, f"  {'':<34}{'seconds':>10}{f'{first} / this':>24}"]
+    lines = ["", result.title, f"  {'':<34}{'seconds':>10}{f'{first} / this':>30}"]
     for name, value in result.seconds.items():
-        ratio = f"{ratios[name]:>24.3f}" if name in ratios else ""
+        ratio = f"{ratios[name]:>30.3f}" if name in ratios else ""
         lines.append(f"  {name:<34}{value:>10.4f}{ratio}")
     return "\n".join(lines + [f"  {k:<34}{value:>10.4g}" for k, value in result.figures.items()])
 
