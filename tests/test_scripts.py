@@ -71,6 +71,7 @@ def test_a_command_that_differs_on_the_device_fails_its_check(tmp_path, monkeypa
 
 
 @pytest.mark.usefixtures("few_false_alarms")
+@pytest.mark.slow
 def test_the_detectors_are_compared(tmp_path, faces, monkeypatch, capsys):
     import compare_detectors
 

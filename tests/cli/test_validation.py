@@ -49,6 +49,7 @@ def test_a_share_is_never_trained_on_and_is_the_same_for_every_seed(command):
     assert first[KEY] == pytest.approx(second[KEY], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_the_documented_sweep_does_not_pick_too_few(command):
     pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
     rng = np.random.default_rng(0)

@@ -36,13 +36,14 @@ def library(letters):
     return mlgen.compose(letters, **QUICK)
 
 
+def learned(seed):
+    world = PlantedParts(seed)
+    return world, mlgen.compose(world.draw(300)[0], mlgen.OwnPoints(), seed=seed)
+
+
 @pytest.fixture(scope="module")
 def planted():
-    worlds = [PlantedParts(seed) for seed in range(8)]
-    return [
-        (world, mlgen.compose(world.draw(300)[0], mlgen.OwnPoints(), seed=seed))
-        for seed, world in enumerate(worlds)
-    ]
+    return [learned(seed) for seed in range(2)]
 
 
 def models(parses):
@@ -50,7 +51,12 @@ def models(parses):
 
 
 def test_a_planted_library_is_recovered(planted):
-    errors = np.array([world.errors(found) for world, found in planted])
+    assert max(max(world.errors(found)) for world, found in planted) < 0.3
+
+
+@pytest.mark.slow
+def test_a_planted_library_is_recovered_from_nearly_any_seed():
+    errors = np.array([world.errors(found) for world, found in map(learned, range(8))])
     assert (errors.max(1) < 0.3).sum() >= 7, errors
 
 

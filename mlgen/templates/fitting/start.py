@@ -1,6 +1,7 @@
 """Where EM starts: templates cut from the patches, or noise as in the paper."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from mlgen.core.images.storage import as_tensor
 from mlgen.templates.fitting.classes.seeding import graph_start
 from mlgen.templates.fitting.registration import Registrar
 from mlgen.templates.poses.placements import Placements
+from mlgen.templates.poses.places import Places
+from mlgen.templates.poses.warps import Warps
 from mlgen.templates.scoring.chunks import Chunks
 from mlgen.templates.scoring.frames import Frames
 from mlgen.templates.scoring.reducers import unravel
@@ -49,7 +52,7 @@ def patch_start(
         return graph_start(chunks, generator, anchored=False)
     count = chunks.n_templates
     in_sample = _choose(chunks.patches, max(MIN_SAMPLE, SAMPLE_PER_TEMPLATE * count), generator)
-    sample = registrar(chunks.of(chunks.patches.select(in_sample)))
+    sample = registrar(_with_whole_warps(chunks.of(chunks.patches.select(in_sample))))
     donors = max(MIN_DONORS, DONORS_PER_TEMPLATE * count)
     is_donor = _choose(sample.chunks.patches, donors, generator)
     candidates = _candidates(sample, is_donor)
@@ -81,6 +84,15 @@ def choose_seeds(
         fitted = torch.maximum(fitted, merits[:, chosen[-1:]])
         unused &= owners != owners[chosen[-1]]
     return chosen
+
+
+def _with_whole_warps(chunks: Chunks) -> Chunks:
+    """Only a template's rim shows that it is framed at the wrong scale, so all of it must count."""
+    warps = chunks.places.warps
+    if warps.poses.paper_scales or len(warps.poses.scales) == 1:
+        return chunks
+    whole = Warps.build(warps.size, replace(warps.poses, paper_scales=True)).to(chunks.device)
+    return replace(chunks, places=Places(whole, chunks.places.channels, chunks.patches.smallest))
 
 
 def _choose(patches: Patches, count: int, generator: torch.Generator) -> Tensor:

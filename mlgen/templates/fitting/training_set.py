@@ -112,8 +112,6 @@ class TrainingSet:
                 "`background` has none; use natural or clutter"
             )
         model.background = background.portable(sample)
-        if extractor.is_linear and extractor.resize is None:
-            return sample
         extractor.fit_(sample.patches)
         maps = [standardize(extractor(batch)) for batch in sample.patches.split(BATCH)]
         return replace(sample, patches=torch.cat(maps))
