@@ -14,13 +14,19 @@ LUMA_WEIGHTS = (299, 587, 114)
 
 
 def luma(bands: Any) -> Any:
-    """Of red, green and blue float64 arrays or tensors."""
-    return sum(band * weight for band, weight in zip(bands, LUMA_WEIGHTS, strict=True)) / 1000
+    """Of red, green and blue floating-point arrays or tensors."""
+    total, *others = (band * weight for band, weight in zip(bands, LUMA_WEIGHTS, strict=True))
+    for other in others:
+        total += other
+    total /= 1000
+    return total
 
 
 def grey_of_bands(pixels: Tensor | np.ndarray) -> Tensor:
     """(n, H, W) luma of (n, 3 or 4, H, W). A fourth band may be anything, so it is left out."""
     bands = as_tensor(pixels).unbind(1)[:3]
+    if bands[0].dtype == torch.uint8:  # float32 holds these sums exactly
+        return luma(band.float() for band in bands)
     narrow = pixels.itemsize <= 2 or bands[0].dtype == torch.float32
     return luma(band.double() for band in bands).to(torch.float32 if narrow else torch.float64)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import conv2d, pixel_unshuffle
+from torch.nn.functional import pixel_unshuffle
 
 LEAST_STRIDE = 4  # finer cells are gathered into one, which keeps a template small
 FEW_CHANNELS = 64
@@ -31,9 +31,10 @@ class Projection(nn.Module):
         self.register_buffer("bias", torch.zeros(outputs))
 
     def forward(self, maps: Tensor) -> Tensor:
-        return conv2d(
-            maps if self.gather == 1 else pixel_unshuffle(maps, self.gather), self.weight, self.bias
-        )
+        """The result has its channels last in memory, as a scan reads them."""
+        maps = maps if self.gather == 1 else pixel_unshuffle(maps, self.gather)
+        weight = self.weight.flatten(1).T.expand(maps.shape[0], -1, -1)
+        return torch.baddbmm(self.bias, maps.flatten(2).mT, weight).mT.unflatten(2, maps.shape[2:])
 
     @property
     def arguments(self) -> tuple[int, int, int]:

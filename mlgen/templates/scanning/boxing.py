@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,46 +11,51 @@ from mlgen.core.boxes import areas
 from mlgen.templates.scanning.copies import CHECKED, LEAST, gain_of, matched
 from mlgen.templates.scanning.detections import Detections
 from mlgen.templates.scanning.head import BoxHead, turned
+from mlgen.templates.scanning.peaks import EveryWindow, Peaks
+from mlgen.templates.scanning.tiles import Tile
 from mlgen.templates.scanning.views import View
 
 LEAST_SHOWN = 0.35  # of a box's area, for it to count as in the image
 COLUMNS = 13  # of the rows that ``boxed`` gives
 
 
-class Peaks(NamedTuple):
-    """Local maxima of one class's score in a tile."""
-
-    kind: int
-    y: Tensor
-    x: Tensor
-    log_ratio: Tensor
-    correlations: Tensor  # (the class's templates, n)
-    template: Tensor
-
-
 class Sighting(NamedTuple):
     """What a tile leaves for its peaks' boxes to be made from."""
 
     peaks: Peaks
-    centres: Tensor  # (n, 2) u and v
+    centres: np.ndarray  # (n, 2) u and v
     windows: Tensor | None  # for a detector's regression
     view: View
+    pose: int
     scale: float
+
+    @classmethod
+    def of(cls, tile: Tile, peaks: Peaks, scale: float, with_windows: bool) -> "Sighting":
+        centres = np.column_stack(
+            [tile.u.numpy()[peaks.x.cpu().numpy()], tile.v.numpy()[peaks.y.cpu().numpy()]]
+        )
+        windows = tile.windows(peaks.y, peaks.x) if with_windows else None
+        return cls(peaks, centres, windows, tile.view, tile.pose, scale)
 
 
 def boxed(
-    sightings: Sequence[Sighting], members: slice, window: Sequence[int], head: BoxHead | None
+    sightings: Sequence[Sighting], finder: EveryWindow, window: Sequence[int], head: BoxHead | None
 ) -> Tensor:
     """Rows for ``detections_of``, from one class's peaks in views that differ only in scale."""
-    peaks, view = [own.peaks for own in sightings], sightings[0].view
-    correlations = torch.cat([own.correlations for own in peaks], 1)
-    best, ratio = (
-        torch.cat([own.template for own in peaks]),
-        torch.cat([p.log_ratio for p in peaks]),
+    kind, view = sightings[0].peaks.kind, sightings[0].view
+    correlations, members = (
+        torch.cat([own.peaks.correlations for own in sightings]).T,
+        finder.members[kind],
     )
-    correlation, ratio = correlations.gather(0, best[None])[0].cpu().double(), ratio.cpu()
-    kind, template, zeros = peaks[0].kind, members.start + best, torch.zeros_like(ratio)
-    u, v = torch.cat([own.centres for own in sightings]).T
+    terms = finder.terms(sightings[0].pose, correlations[..., None], members)[..., 0].double()
+    best, ratio, correlations = (
+        terms.argmax(0),
+        terms.logsumexp(0).cpu(),
+        correlations[:: finder.rank],
+    )
+    correlation = correlations.gather(0, best[None])[0].cpu().double()
+    template, zeros = members.start + best, torch.zeros_like(ratio)
+    u, v = torch.from_numpy(np.concatenate([own.centres for own in sightings])).T
     at_scale = ratio.new_tensor([own.scale for own in sightings for _ in range(len(own.centres))])
     scale, angle, mirrored = at_scale.clone(), zeros.clone(), zeros.clone()
     upright = own = ratio.new_tensor(window[::-1]).expand(len(ratio), 2)

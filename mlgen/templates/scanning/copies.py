@@ -9,7 +9,7 @@ from mlgen.templates.scanning.views import View
 STEPS, LONGEST_STEP = 8, 2.0  # of the alignment, and in pixels
 LEAST, MOST = 0.9, 0.995  # the correlations between which a match gains
 GAIN = 20.0  # in log ratio, for each factor of e by which the unexplained variance falls
-CHECKED = 16  # of a tile's peaks, best first
+CHECKED = 16  # of the peaks that are boxed together, best first
 
 
 def matched(icon: Tensor, view: View, places: Tensor) -> tuple[Tensor, Tensor]:

@@ -36,12 +36,10 @@ def as_image(
     given = Reader(channels).image(pixels, name).detach().cpu()
     # In a wide dtype the offset goes first, so that it costs no precision.
     is_wide = given.itemsize > 2 and given.dtype != torch.float32
-    image = given.to(
-        torch.float64 if is_wide else torch.float32, memory_format=torch.contiguous_format
-    )
-    if plain := plain_range(pixels := image.contiguous().numpy()):
+    image = torch.empty(given.shape, dtype=torch.float64 if is_wide else torch.float32).copy_(given)
+    if plain := plain_range(pixels := image.numpy()):
         low, high = extent or plain
-        return (image - low).div_(high - low).float().contiguous()
+        return image.sub_(low).div_(high - low).float()
     bad = bad_pixels(pixels)
     low, high = extent or ordinary_range(pixels[:, ~bad] if bad.any() else pixels)
     image = stretch(image, low, high - low).clamp_(-LARGEST, LARGEST).float().contiguous()

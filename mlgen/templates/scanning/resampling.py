@@ -1,6 +1,4 @@
-"""Resampling along one axis, as banded matrix products. On a CPU that beats torch's own."""
-
-import math
+"""Resampling of images and feature maps along both axes."""
 
 import numpy as np
 import torch
@@ -8,48 +6,43 @@ from torch import Tensor
 
 from mlgen.core.devices import upload
 
-CPU_BAND, GPU_BAND = 32, 512  # places that share one product
-
 
 def resampled(values: Tensor, down: np.ndarray, across: np.ndarray, smooth: bool = False) -> Tensor:
     """(C, H, W) values at evenly spaced, rising places. Beyond an edge, it is repeated.
 
     The interpolation is linear. If ``smooth``, it widens with the spacing, as in anti-aliasing.
     """
-    (rows, tops, tall), (columns, lefts, wide) = (
-        _bands(places, length, smooth, values.device)
-        for places, length in zip((down, across), values.shape[1:], strict=True)
-    )
-    values = values[..., lefts[0] : lefts[-1] + wide]
-    if rows is None:
-        values = values[:, tops[0] : tops[0] + tall]
-    else:
-        values = values if values.stride(2) == 1 else values.contiguous()
-        pairs = zip(rows[:, None].expand(-1, len(values), -1, -1), tops, strict=True)
-        values = torch.cat([own.bmm(values[:, top : top + tall]) for own, top in pairs], 1)
-    if columns is not None:
-        flat, pairs = values.flatten(0, 1), zip(columns.mT, lefts, strict=True)
-        parts = [flat.narrow(1, left - lefts[0], wide).mm(own) for own, left in pairs]
-        values = torch.cat(parts, 1).unflatten(0, values.shape[:2])
-    return values[:, : len(down), : len(across)]
+    if _only_cuts(down, values.shape[1]) and _only_cuts(across, values.shape[2]):
+        return values.narrow(1, int(down[0]), len(down)).narrow(2, int(across[0]), len(across))
+    if not values.is_cpu:
+        return by_products(values, down, across, smooth)
+    from mlgen.templates.compiled import resampling
+
+    array = values.numpy()
+    if array.strides[0] < array.strides[2]:  # the channels come last in memory, and stay so
+        cells = np.ascontiguousarray(array.transpose(1, 2, 0))[None]
+        return torch.from_numpy(
+            resampling.resampled(cells, down, across, smooth)[0].transpose(2, 0, 1)
+        )
+    planes = np.ascontiguousarray(array)[..., None]
+    return torch.from_numpy(resampling.resampled(planes, down, across, smooth)[..., 0])
 
 
-def _bands(
-    places: np.ndarray, length: int, smooth: bool, device: torch.device
-) -> tuple[Tensor | None, list[int], int]:
-    """(bands, places, width) weights, where each band starts, and that width. None only cuts."""
-    spacing = (places[-1] - places[0]) / (len(places) - 1) if len(places) > 1 else length
-    if spacing == 1 and places[0] % 1 == 0 and places[0] >= 0 and places[-1] < length:
-        return None, [int(places[0])], len(places)
-    reach = max(1, spacing) if smooth else 1
-    count = math.ceil(
-        len(places) / (max(8, CPU_BAND / reach) if device.type == "cpu" else GPU_BAND)
-    )
-    order = np.arange(count * math.ceil(len(places) / count)).reshape(count, -1)
-    bands = places.take(order, mode="clip").clip(0, length - 1)
-    width = min(length, int((bands[:, -1] - bands[:, 0]).max() + 2 * reach) + 2)
-    starts = np.ceil(bands[:, :1] - reach).clip(0, length - width)
-    apart = (bands - starts).astype(np.float32)[..., None] - np.arange(width, dtype=np.float32)
-    weights = upload(torch.from_numpy(apart), device).abs_().neg_().add_(reach).relu_()
-    weights = weights / weights.sum(2, keepdim=True) if smooth else weights
-    return weights, starts[:, 0].astype(int).tolist(), width
+def by_products(values: Tensor, down: np.ndarray, across: np.ndarray, smooth: bool) -> Tensor:
+    """The same for any device."""
+    for places in (down, across):
+        length = values.shape[1]
+        spacing = (places[-1] - places[0]) / (len(places) - 1) if len(places) > 1 else length
+        reach, places = max(1, spacing) if smooth else 1, places.clip(0, length - 1)
+        start, stop = max(0, int(places[0] - reach)), min(length, int(places[-1] + reach) + 1)
+        apart = upload(torch.from_numpy(places), values.device)[:, None] - torch.arange(
+            start, stop, device=values.device
+        )
+        weights = (reach - apart.abs()).relu().float()
+        values = (weights / weights.sum(1, keepdim=True) @ values[:, start:stop]).mT
+    return values
+
+
+def _only_cuts(places: np.ndarray, length: int) -> bool:
+    first, last = float(places[0]), float(places[-1])
+    return first % 1 == 0 and last - first == len(places) - 1 > 0 and first >= 0 and last < length

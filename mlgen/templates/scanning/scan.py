@@ -73,7 +73,7 @@ class Scan:
         scales, ones = trained.axes[0], torch.ones_like(trained.factors[0][:, :1])
         if is_given := self.min_scale or self.max_scale:
             least = self.min_scale or min(scales[0], self.max_scale or math.inf)
-            scales = _scales(least, self.max_scale or max(scales[-1], least))
+            scales = _steps_of(scales, least, self.max_scale or max(scales[-1], least))
         axes = scales, self.rotations or (0.0,), (False, True)[: 1 + bool(self.mirror)]
         factors = [ones.expand(-1, len(axis)) for axis in axes]
         return PoseTable(axes, factors if is_given else [trained.factors[0], *factors[1:]])
@@ -81,6 +81,13 @@ class Scan:
     def _span(self, trained: Sequence[float]) -> tuple[float, float]:
         least = min([MIN_SCALE, *trained]) if self.min_scale is None else self.min_scale
         return least, max([MAX_SCALE, *trained]) if self.max_scale is None else self.max_scale
+
+
+def _steps_of(trained: Sequence[float], least: float, most: float) -> list[float]:
+    """A detector's own scales, continued as far as needed, with the outermost kept in range."""
+    first, ratio = trained[0], trained[1] / trained[0]
+    low, high = (round(math.log(end / first, ratio)) for end in (least, most))
+    return [min(max(first * ratio**step, least), most) for step in range(low, high + 1)]
 
 
 def _scales(least: float, most: float) -> list[float]:

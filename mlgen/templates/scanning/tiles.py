@@ -30,6 +30,7 @@ class Tile:
     view: View
     pose: int  # its row in the scan's table
     count: int  # of the usable windows, without the rim
+    parity: tuple[int, int]  # of its first row and column among all the view's windows
 
     def windows(self, y: Tensor | int, x: Tensor | int) -> Tensor:
         """(..., C, h, w)"""
@@ -75,7 +76,7 @@ class Tiler:
             first, last = np.floor(ends.min((0, 2))), np.ceil(ends.max((0, 2)))
             corner, extent = first - margin, last - first + 1 + 2 * margin
             window = (self.extractor.pixels(each.astype(int).tolist()) for each in (corner, extent))
-            maps = self.extractor.dense(base.tile(*window))[0].float()
+            maps = self.extractor.dense(base.tile(*window), True)[0].float()
             for pose, own in places.items():
                 down, across = (along - at for along, at in zip(own, corner, strict=True))
                 yield replace(tiles[pose], maps=resampled(maps, down, across))
@@ -106,7 +107,10 @@ class Tiler:
                 usable &= holding.numpy() == is_wanted
         on_device, count = upload(torch.from_numpy(usable), view.pixels.device), usable[1:-1, 1:-1]
         down, across = map(torch.from_numpy, (v, u))
-        return Tile(on_device, on_device, down, across, view, pose, int(np.count_nonzero(count)))
+        parity = (spans[0].start - 1) % 2, (spans[1].start - 1) % 2
+        return Tile(
+            on_device, on_device, down, across, view, pose, int(np.count_nonzero(count)), parity
+        )
 
 
 def _share(whole: range, index: int, count: int) -> range:

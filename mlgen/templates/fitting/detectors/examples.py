@@ -131,7 +131,9 @@ class Studio:
         parts = []
         for batch, growth in zip(images.split(25), cycle(self.framing.growths if varied else [1])):
             size = self.extractor.pixels([round(growth * side) for side in cells])
-            maps = self.extractor.dense(resize(batch, size, dtype=torch.float32)).float().cpu()
+            maps = (
+                self.extractor.dense(resize(batch, size, dtype=torch.float32), True).float().cpu()
+            )
             parts.append(interpolate(maps, cells, mode="bilinear"))
         return torch.cat(parts)[..., rim : cells[0] - rim, rim : cells[1] - rim]
 

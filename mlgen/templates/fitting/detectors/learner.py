@@ -275,19 +275,19 @@ class DetectorFit:
     def _alarms(self, kind: int, candidates: Sequence[Tensor]) -> list[Alarms]:
         """Of each set of closed-form templates, in the units of whitened products."""
         scanner = self._scanner(candidates, [kind] * len(candidates))
-        score, lengths = scanner.score(Scan()), [own.norm(dim=1) for own in candidates]
+        peaks_in, lengths = scanner.plan(Scan()).peaks, [own.norm(dim=1) for own in candidates]
         total = sum(tile.count for tile in chain(*self.tiles))
         found: list[list[tuple[float, int, tuple[Tile, int, int]]]] = [[] for _ in candidates]
         for scene, tiles in zip(self.scenes, self.tiles, strict=True):
             for tile in tiles:
                 most = 30 + MINED * tile.count // total
-                for peaks in scanner.peaks(tile, score, [-math.inf] * len(candidates), most):
+                for peaks in peaks_in(tile, most):
                     y, x = peaks.y.cpu(), peaks.x.cpu()
                     centres = torch.stack(tile.view.to_image(tile.u[x], tile.v[y]), 1).float()
                     half = self.framing.shapes[kind] / tile.view.zoom[0] / 2
                     boxes = torch.cat([centres - half, centres + half], 1)
                     free = (overlaps(boxes, scene.corners[scene.kinds == kind]) < NOT_IT).all(1)
-                    products = (peaks.correlations.cpu().T * lengths[peaks.kind]).amax(1)
+                    products = (peaks.correlations.cpu() * lengths[peaks.kind]).amax(1)
                     rows = zip(*(values[free].tolist() for values in (products, y, x)), strict=True)
                     found[peaks.kind] += [(value, scene.fold, (tile, *at)) for value, *at in rows]  # type: ignore[misc]
         ranked = (sorted(own, key=lambda row: -row[0]) for own in found)

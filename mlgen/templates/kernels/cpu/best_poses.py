@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from mlgen.templates.compiled.vectors import LANES, entry, larger, load, store, where_above
 from mlgen.templates.kernels.cpu.geometry import Geometry
 from mlgen.templates.kernels.cpu.packing import Pack
 from mlgen.templates.kernels.cpu.products import Filters, correlation, first_product
-from mlgen.templates.kernels.cpu.vectors import LANES, entry, larger, load, store, where_above
 
 
 @entry

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from mlgen.core.images.patches import Size
+from mlgen.templates.compiled.vectors import LANES, TILE
 from mlgen.templates.kernels.cpu.best_poses import find_best
 from mlgen.templates.kernels.cpu.packing import NO_SOURCE, empty_pack
 from mlgen.templates.kernels.cpu.products import Filters, aligned, from_blocks, in_blocks
 from mlgen.templates.kernels.cpu.statistics import DROPPED, NEVER, Scratch, Sums, Terms, accumulate
 from mlgen.templates.kernels.cpu.tasks import Task, Tasks, batch_length
-from mlgen.templates.kernels.cpu.vectors import LANES, TILE
 from mlgen.templates.kernels.plain import Kernel
 from mlgen.templates.scoring.chunks import Chunks
 from mlgen.templates.scoring.parameters import Parameters, Update

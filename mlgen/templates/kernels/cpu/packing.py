@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from mlgen.templates.kernels.cpu.geometry import Geometry
-from mlgen.templates.kernels.cpu.vectors import (
+from mlgen.templates.compiled.vectors import (
     LANES,
     compiled,
     entry,
@@ -20,6 +19,7 @@ from mlgen.templates.kernels.cpu.vectors import (
     store,
     total,
 )
+from mlgen.templates.kernels.cpu.geometry import Geometry
 
 # A window whose mean is this many deviations from zero would cancel in float32. It is *faint*,
 # and is measured from one of its own pixels, at a higher cost.

@@ -5,9 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from mlgen.templates.kernels.cpu.geometry import Geometry, Support
-from mlgen.templates.kernels.cpu.packing import Pack
-from mlgen.templates.kernels.cpu.vectors import (
+from mlgen.templates.compiled.vectors import (
     LANES,
     TILE,
     compiled,
@@ -19,6 +17,8 @@ from mlgen.templates.kernels.cpu.vectors import (
     singles,
     store,
 )
+from mlgen.templates.kernels.cpu.geometry import Geometry, Support
+from mlgen.templates.kernels.cpu.packing import Pack
 from mlgen.templates.scoring.windows import PosedTemplates
 
 

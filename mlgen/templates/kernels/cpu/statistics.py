@@ -9,17 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlgen.templates.kernels.cpu.geometry import Geometry
-from mlgen.templates.kernels.cpu.packing import Pack, Source, pack_into
-from mlgen.templates.kernels.cpu.products import (
-    Filters,
-    add_window,
-    correlation,
-    first_product,
-    is_narrow,
-    second_product,
-)
-from mlgen.templates.kernels.cpu.vectors import (
+from mlgen.templates.compiled.vectors import (
     LANES,
     compiled,
     count_bits,
@@ -34,6 +24,16 @@ from mlgen.templates.kernels.cpu.vectors import (
     store,
     total,
     where_above,
+)
+from mlgen.templates.kernels.cpu.geometry import Geometry
+from mlgen.templates.kernels.cpu.packing import Pack, Source, pack_into
+from mlgen.templates.kernels.cpu.products import (
+    Filters,
+    add_window,
+    correlation,
+    first_product,
+    is_narrow,
+    second_product,
 )
 
 DROPPED = 1e-6

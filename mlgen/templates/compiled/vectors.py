@@ -8,6 +8,7 @@ import hashlib
 import math
 import operator
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -28,8 +29,6 @@ TILE = 6
 SPAN = 2 if "+avx512f" in _FEATURES else 1
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-_DIGEST = hashlib.sha256(_SOURCES + bytes(bool(numba.config.BOUNDSCHECK))).hexdigest()[:12]
 # Without reference counts, passing an array costs nothing; in return, none can be made.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
 
@@ -39,10 +38,16 @@ def compiled(function: Callable[..., Any]) -> Any:
     return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
 
 
+@cache
+def _digest(folder: Path) -> str:
+    sources = b"".join(path.read_bytes() for path in (Path(__file__), *sorted(folder.glob("*.py"))))
+    return hashlib.sha256(sources + bytes(bool(numba.config.BOUNDSCHECK))).hexdigest()[:12]
+
+
 def entry(function: Function) -> Function:
     """A compiled function that Python calls. Its machine code is kept on disk."""
     # Numba notices a change only in the function's own file, but files its code by this name.
-    function.__qualname__ += f"_{_DIGEST}"
+    function.__qualname__ += f"_{_digest(Path(function.__code__.co_filename).parent)}"
     try:
         return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
     except RuntimeError:  # there is no folder that can be written to
@@ -160,6 +165,16 @@ def store(_: Any, array: Any, index: Any, value: Any) -> Any:
 def single(_: Any, value: Any) -> Any:
     """A number in every lane, or a vector, in float32."""
     return _operation(SINGLE, (value,), lambda c, b, v: _as(c, b, v, value, SINGLE))
+
+
+@intrinsic
+def root(_: Any, vector: Any) -> Any:
+    def emit(_: Any, builder: Any, values: Any) -> Any:
+        kind = ir.FunctionType(values.type, [values.type])
+        name = f"llvm.sqrt.v{LANES}f32"
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [values])
+
+    return _operation(SINGLE, (SINGLE,), emit)
 
 
 @intrinsic
