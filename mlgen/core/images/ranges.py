@@ -24,7 +24,7 @@ def stretch_losslessly(pixels: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tens
     Magnitudes only shrink and a gain is a power of two, so whole numbers stay exact in float32.
     """
     if pixels.dtype == torch.uint8:  # exact as they are
-        return pixels.to(dtype).div_(256), pixels.new_full((len(pixels),), 256, dtype=dtype)
+        return pixels.to(dtype).mul_(1 / 256), pixels.new_full((len(pixels),), 256, dtype=dtype)
     pixels = pixels if pixels.dtype == dtype else pixels.double()
     low, high = pixels.detach().amin(IMAGE, True), pixels.detach().amax(IMAGE, True)
     offset = torch.zeros_like(low).clamp(low, high)

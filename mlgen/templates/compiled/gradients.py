@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlgen.templates.compiled.sums import window_sums
-from mlgen.templates.compiled.vectors import (
+from mlgen.core.vectors import (
     LANES,
     compiled,
     entry,
@@ -16,6 +15,7 @@ from mlgen.templates.compiled.vectors import (
     single,
     store,
 )
+from mlgen.templates.compiled.sums import window_sums
 
 CELL, DIRECTIONS = 4, 8
 

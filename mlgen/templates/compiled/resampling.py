@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from mlgen.templates.compiled.vectors import LANES, compiled, entry, load, single, store
+from mlgen.core.vectors import LANES, compiled, entry, load, single, store
 
 
 def resampled(values: np.ndarray, down: np.ndarray, across: np.ndarray, smooth: bool) -> np.ndarray:

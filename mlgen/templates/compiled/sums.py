@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mlgen.templates.compiled.vectors import LANES, compiled, load, single, store
+from mlgen.core.vectors import LANES, compiled, load, single, store
 
 
 @compiled

@@ -4,10 +4,13 @@ import math
 
 import numpy as np
 
+from mlgen.core.vectors import LANES, compiled, entry, keep_first, load, single, total
 from mlgen.templates.compiled.sums import window_sums
-from mlgen.templates.compiled.vectors import LANES, compiled, entry, keep_first, load, single, total
 
 BLOCK = 6  # windows that share each vector of a template
+# A window's neighbours are tried if its correlation is this many deviations above the mean of the
+# first ones, and this share of the least that is wanted.
+PROMISING, FLOOR_SHARE = 1.0, 0.5
 UNTRIED, FAILED = -3.0, -2.0  # below any correlation
 
 
@@ -23,7 +26,6 @@ def peaks(
     usable: np.ndarray,
     parity: tuple[int, int],
     templates: np.ndarray,
-    gate: float,
     floor: float,
     flat_energy: float,
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -33,17 +35,14 @@ def peaks(
         cells: C-contiguous float32 (H, W, C). Each sums to zero.
         usable: (Y, X) windows. Those at the rim are there only to be compared with.
         parity: of the first row and column that are tried in any case.
-        gate: the correlation above which a window's neighbours are tried too.
     """
     planes = np.zeros((4, cells.shape[0] * cells.shape[1] + 2 * LANES), np.float32)
     places, found = np.empty((2, usable.size + BLOCK), np.intp)
     correlations = np.empty((usable.size + BLOCK, len(templates)), np.float32)
     tried = _search(
-        cells, usable, *parity, templates, gate, flat_energy, planes, places, correlations
+        cells, usable, *parity, templates, floor, flat_energy, planes, places, correlations
     )
-    found = found[
-        : _maxima(planes[3], places[:tried], cells.shape[1], *usable.shape, max(gate, floor), found)
-    ]
+    found = found[: _maxima(planes[3], places[:tried], cells.shape[1], *usable.shape, floor, found)]
     return places[found], correlations[found]
 
 
@@ -54,7 +53,7 @@ def _search(
     first_row: int,
     first_column: int,
     templates: np.ndarray,
-    gate: float,
+    floor: float,
     flat_energy: float,
     planes: np.ndarray,
     places: np.ndarray,
@@ -74,8 +73,7 @@ def _search(
             best[at] = UNTRIED if usable[y, x] and energy[at] > flat_energy else FAILED
             if best[at] == UNTRIED and y & 1 == first_row and x & 1 == first_column:
                 places[count], best[at], count = at, FAILED, count + 1
-    # Where no window is promising, the best one's neighbours are still tried.
-    is_first = True
+    gate = 0.0
     while done < count:
         _products(
             flat,
@@ -87,15 +85,18 @@ def _search(
             count - done,
             correlations[done:],
         )
-        highest, stop = FAILED, count
+        summed, squared, stop = 0.0, 0.0, count
         for n in range(done, stop):
             factor, value = np.float32(1) / math.sqrt(energy[places[n]]), np.float32(FAILED)
             for m in range(len(templates)):
                 correlations[n, m] *= factor
                 value = max(value, correlations[n, m])
-            best[places[n]], highest = value, max(highest, value)
+            best[places[n]], summed, squared = value, summed + value, squared + value * value
+        if done == 0:
+            deviation = math.sqrt(max(0.0, squared / count - (summed / count) ** 2))
+            gate = max(summed / count + PROMISING * deviation, FLOOR_SHARE * floor)
         for n in range(done, stop):
-            if best[places[n]] > gate or (is_first and best[places[n]] == highest):
+            if best[places[n]] >= gate:
                 row, column = divmod(places[n], pitch)
                 for y in range(max(0, row - 1), min(rows, row + 2)):
                     for at in range(
@@ -103,7 +104,7 @@ def _search(
                     ):
                         if best[at] == UNTRIED:
                             places[count], best[at], count = at, FAILED, count + 1
-        done, is_first = stop, False
+        done = stop
     return count
 
 

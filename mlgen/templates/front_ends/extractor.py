@@ -92,24 +92,13 @@ class Extractor(nn.Module):
         maps = self.dense(self._stretched(pixels))
         return maps if maps.device == pixels.device else maps.to(pixels.device)
 
-    def dense(self, images: Tensor, compiled: bool = False) -> Tensor:
-        """The maps of images that run from about 0 to 1, with no resizing.
-
-        Args:
-            compiled: take a built-in front end's faster path for a CPU, which has no gradients.
-        """
+    def dense(self, images: Tensor) -> Tensor:
+        """The maps of images that run from about 0 to 1, with no resizing."""
         if self.is_linear:
             return images
         cells = [side // self.stride for side in images.shape[2:]]
         images = images[..., : cells[0] * self.stride, : cells[1] * self.stride]
-        images = upload(images, self.like.device).to(self.like.dtype)
-        # A subclass may have changed ``forward``, so only the class's own method counts.
-        compiled &= (
-            images.is_cpu
-            and images.dtype == torch.float32
-            and "compiled" in vars(type(self.front_end))
-        )
-        maps = self.front_end.compiled(images) if compiled else self.front_end(images)
+        maps = self.front_end(upload(images, self.like.device).to(self.like.dtype))
         maps = maps if self.projection is None else self.projection(maps)
         if list(maps.shape[2:]) != cells:
             raise InputError(

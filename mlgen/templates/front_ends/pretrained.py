@@ -39,20 +39,16 @@ class Pretrained(nn.Module):
         self.parts = [sum(self.stages)]
 
     def forward(self, images: Tensor) -> Tensor:
-        return self._beside(self.gradients(images), images)
+        return torch.cat([self.stage_maps(images), pixel_unshuffle(self.gradients(images), 2)], 1)
 
-    def compiled(self, images: Tensor) -> Tensor:
-        return self._beside(self.gradients.compiled(images), images)
-
-    def _beside(self, gradients: Tensor, images: Tensor) -> Tensor:
+    def stage_maps(self, images: Tensor) -> Tensor:
         rgb = images if images.shape[1] == 3 else images.mean(1, keepdim=True)
         rgb = ((rgb - self.centre) / self.deviation).contiguous(memory_format=torch.channels_last)
         fine, middle, coarse = self.network(rgb)
         # Some networks round an odd size down.
         coarse = interpolate(pad(coarse, (0, 1, 0, 1), "replicate"), None, 2, "bilinear")
         stages = avg_pool2d(fine, 2), middle, coarse[..., : middle.shape[2], : middle.shape[3]]
-        units = (normalize(stage, dim=1) for stage in stages)
-        return torch.cat([*units, pixel_unshuffle(gradients, 2)], 1)
+        return torch.cat([normalize(stage, dim=1) for stage in stages], 1)
 
 
 def _network(backbone: str, weights: bool) -> Any:

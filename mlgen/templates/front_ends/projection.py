@@ -30,11 +30,17 @@ class Projection(nn.Module):
         self.register_buffer("weight", torch.zeros(outputs, inputs, 1, 1))
         self.register_buffer("bias", torch.zeros(outputs))
 
-    def forward(self, maps: Tensor) -> Tensor:
-        """The result has its channels last in memory, as a scan reads them."""
+    def forward(self, maps: Tensor, first: int = 0) -> Tensor:
+        """The result has its channels last in memory, as a scan reads them.
+
+        The maps may be only some of the inputs, from number ``first`` on. Such results add up.
+        """
         maps = maps if self.gather == 1 else pixel_unshuffle(maps, self.gather)
-        weight = self.weight.flatten(1).T.expand(maps.shape[0], -1, -1)
-        return torch.baddbmm(self.bias, maps.flatten(2).mT, weight).mT.unflatten(2, maps.shape[2:])
+        weight = (
+            self.weight.flatten(1).T[first : first + maps.shape[1]].expand(maps.shape[0], -1, -1)
+        )
+        cells = torch.baddbmm(self.bias, maps.flatten(2).mT, weight, beta=int(first == 0))
+        return cells.mT.unflatten(2, maps.shape[2:])
 
     @property
     def arguments(self) -> tuple[int, int, int]:

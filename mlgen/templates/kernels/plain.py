@@ -91,4 +91,5 @@ def _best(
 def _with_moments(chunk: Chunk) -> Chunk:
     """The chunk with its windows' moments, which no iteration changes."""
     windows = cut_windows(chunk)
-    return replace(chunk, moments=(windows.sums, windows.inverse_norms))
+    pixels = windows.pixels.view_as(chunk.pixels) if chunk.is_plain else chunk.pixels
+    return replace(chunk, pixels=pixels, moments=(windows.sums, windows.inverse_norms))

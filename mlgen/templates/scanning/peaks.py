@@ -13,9 +13,6 @@ from mlgen.templates.scanning.tiles import Tile
 from mlgen.templates.scoring.correlator import Correlator, group_size
 from mlgen.templates.scoring.score import Score, window_log_priors
 
-# In deviations on the background: the correlation above which a window's neighbours are tried, and
-# its rise with the log of the number of templates. About a tenth of the windows are that near one.
-GATE, GATE_RISE = 1.3, 0.45
 LEVELS = 1001  # of the correlation, in the table from a log ratio back to it
 
 
@@ -104,7 +101,6 @@ class PromisingWindows(EveryWindow):
         score: Score,
         members: Sequence[slice],
         least: Sequence[float],
-        sigmas: Tensor,
     ) -> None:
         from mlgen.templates.compiled import windows
 
@@ -112,9 +108,8 @@ class PromisingWindows(EveryWindow):
         rows = correlator.templates.permute(0, 2, 3, 1).flatten(2).numpy()
         self.search, levels, self.classes = windows.peaks, torch.linspace(0, 1, LEVELS), []
         for kind, own in enumerate(members):
-            gate = float(sigmas[own.start]) * (GATE + GATE_RISE * math.log(own.stop - own.start))
             below = int((self.log_ratios(kind, levels) < self.floors[kind]).sum())
-            self.classes.append((windows.in_vectors(rows[own]), gate, (below - 1) / (LEVELS - 1)))
+            self.classes.append((windows.in_vectors(rows[own]), (below - 1) / (LEVELS - 1)))
 
     def __call__(self, tile: Tile, most: int | None) -> Iterator[Peaks]:
         cells, usable = (

@@ -94,16 +94,9 @@ class Scanner:
         """For peaks above each class's ``least`` log ratio. The images of a call share it."""
         table, least = scan.table(self.trained), least or (-math.inf,) * len(self.members)
         # Under the paper's score, a photographic negative would be as good as the thing itself.
-        given = (
-            self.correlator,
-            Score.of(self.parameters, table, lowest_correlation(True)),
-            self.members,
-            least,
-        )
-        peaks = (
-            PromisingWindows(*given, self.parameters.sigmas)
-            if self.may_skip
-            else EveryWindow(*given)
+        score = Score.of(self.parameters, table, lowest_correlation(True))
+        peaks = (PromisingWindows if self.may_skip else EveryWindow)(
+            self.correlator, score, self.members, least
         )
         passes: dict[tuple[float, ...], dict[int, float]] = defaultdict(dict)
         for row, (scale, *turn) in compress(enumerate(table.rows), table.priors.any(1).tolist()):

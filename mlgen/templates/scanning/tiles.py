@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise, product
 
 import numpy as np
@@ -12,11 +13,16 @@ from torch import Tensor
 from mlgen.core.devices import upload
 from mlgen.core.images.patches import Size
 from mlgen.templates.front_ends.extractor import Extractor
+from mlgen.templates.scanning.features import ScanFeatures
 from mlgen.templates.scanning.layers import Layer
 from mlgen.templates.scanning.resampling import resampled
 from mlgen.templates.scanning.views import View
 
 CPU_TILE_PIXELS, GPU_TILE_PIXELS = 320, 1024
+NETWORK_RIM = (
+    1  # cells beyond an image's edge that a network sees; its maps are repeated from there
+)
+OWN_MARGIN = 2  # cells, for the gradients beside a network
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,10 @@ class Tiler:
     overhang: float
     tile: int | None  # the most windows along a side
 
+    @cached_property
+    def features(self) -> ScanFeatures:
+        return ScanFeatures(self.extractor)
+
     def __call__(self, layer: Layer, base: View, growths: Mapping[int, float]) -> Iterator[Tile]:
         """The front end runs once, on ``base``. Each pose's things are that much larger."""
         stride, margin = self.extractor.stride, self.extractor.margin
@@ -74,12 +84,30 @@ class Tiler:
                 continue
             ends = np.array([[along[[0, -1]] for along in own] for own in places.values()])
             first, last = np.floor(ends.min((0, 2))), np.ceil(ends.max((0, 2)))
-            corner, extent = first - margin, last - first + 1 + 2 * margin
-            window = (self.extractor.pixels(each.astype(int).tolist()) for each in (corner, extent))
-            maps = self.extractor.dense(base.tile(*window), True)[0].float()
+            first, last = first - margin, last + margin
+            if self.features.has_own:  # in a small image, most of its work would be on the rim
+                lowest, highest = np.transpose(base.bounds()) / stride
+                lowest, highest = np.floor(lowest) - NETWORK_RIM, np.ceil(highest) + NETWORK_RIM - 1
+                first, last = first.clip(lowest, highest - 1), last.clip(lowest + 1, highest)
+            maps = self.features.shared(self._pixels(base, first, last - first + 1))[0]
             for pose, own in places.items():
-                down, across = (along - at for along, at in zip(own, corner, strict=True))
-                yield replace(tiles[pose], maps=resampled(maps, down, across))
+                part_maps = resampled(
+                    maps, *(along - at for along, at in zip(own, first, strict=True))
+                )
+                if self.features.has_own:
+                    part_maps = self._own_maps(views[pose], spans[pose]).add_(part_maps)
+                yield replace(tiles[pose], maps=part_maps)
+
+    def _pixels(self, view: View, corner: np.ndarray, cells: np.ndarray) -> Tensor:
+        return view.tile(
+            *(self.extractor.pixels(own.astype(int).tolist()) for own in (corner, cells))
+        )
+
+    def _own_maps(self, view: View, spans: list[range]) -> Tensor:
+        rim = OWN_MARGIN
+        corner, cells = np.array([[span.start - 1, len(span) + 1] for span in spans]).T
+        maps = self.features.own(self._pixels(view, corner - rim, cells + self.size + 2 * rim))
+        return maps[0, :, rim:-rim, rim:-rim]
 
     def _starts(self, view: View) -> list[range]:
         """The cells, down and across, at which a window may start."""

@@ -87,6 +87,12 @@ class Chunks:
     def device(self) -> torch.device:
         return self.places.device
 
+    @property
+    def are_plain(self) -> bool:
+        """Whether each patch has one window, which fills the canvas."""
+        counts = (self.places.count(group.size) for group in self.patches.groups)
+        return self.poses.is_unwarped and all(count == (1, 1) for count in counts)
+
     def select(self, keep: Tensor) -> Self:
         return self.of(self.patches.select(keep))
 

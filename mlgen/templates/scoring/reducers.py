@@ -14,7 +14,7 @@ from mlgen.templates.poses.placements import Placements
 from mlgen.templates.scoring.chunks import Chunk, Chunks, Piece
 from mlgen.templates.scoring.frames import Frames
 from mlgen.templates.scoring.score import Score
-from mlgen.templates.scoring.terms import placements_of, terms_of
+from mlgen.templates.scoring.terms import Terms, each_terms, placements_of, terms_of
 from mlgen.templates.scoring.windows import PosedTemplates
 
 
@@ -71,7 +71,9 @@ def log_ratios(score: Score, posed: PosedTemplates, chunks: Chunks) -> Tensor:
         # Recomputing in the backward pass keeps one chunk's windows in memory, not all.
         return checkpoint(of, pieces, use_reentrant=False, preserve_rng_state=False)
 
-    is_large = torch.is_grad_enabled() and not chunks.can_keep(chunks.working_bytes)
+    if not torch.is_grad_enabled():
+        return chunks.patches.gather(map(Terms.log_ratios, each_terms(score, posed, chunks)))
+    is_large = not chunks.can_keep(chunks.working_bytes)
     return chunks.patches.gather(map(lightly if is_large else of, chunks.plan()))
 
 
@@ -116,8 +118,7 @@ def _on_a_grid(joint: Tensor, frames: Frames) -> tuple[Tensor, Tensor, Tensor]:
 
 @torch.no_grad()
 def best_matches(score: Score, posed: PosedTemplates, chunks: Chunks) -> Matches:
-    def row(chunk: Chunk) -> Tensor:
-        terms = terms_of(score, posed, chunk)
+    def row(terms: Terms) -> Tensor:
         whole, each = (
             terms.summed()[0],
             torch.arange(terms.log_joint.shape[4], device=chunks.device),
@@ -132,7 +133,7 @@ def best_matches(score: Score, posed: PosedTemplates, chunks: Chunks) -> Matches
         columns = *where, template.masked_fill(whole.share > 0.5, -1), correlation, whole.log_ratio
         return torch.stack([column.double() for column in columns], 1)
 
-    columns = chunks.patches.gather(map(row, chunks)).T.contiguous()
+    columns = chunks.patches.gather(map(row, each_terms(score, posed, chunks))).T.contiguous()
     scale, rotation, x, y, mirrored, template = columns[:6]
     return Matches(
         scale, rotation, x, y, mirrored.bool(), template.long(), *columns[6:].to(chunks.dtype)

@@ -1,16 +1,22 @@
 """A chunk's log ratios under every template and pose. Every reducer starts here."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 
 import torch
 from torch import Tensor
 
+from mlgen.core.images.ranges import stretch_losslessly
 from mlgen.templates.poses.placements import Placements
-from mlgen.templates.scoring.chunks import Chunk, Chunks
+from mlgen.templates.scoring.chunks import BYTES_PER_NUMBER, CPU_CHUNK_BYTES, Chunk, Chunks, Piece
+from mlgen.templates.scoring.correlator import group_size
 from mlgen.templates.scoring.frames import Frame, Frames
 from mlgen.templates.scoring.score import Score, window_log_priors
 from mlgen.templates.scoring.variance import NullTerms, add_component
 from mlgen.templates.scoring.windows import PosedTemplates, correlate, cut_windows, pose_templates
+from mlgen.templates.sphere import inverse_norm
 
 # Terms this far below a patch's best count as exp(-40): smaller ones turn into slow denormals.
 LOWEST_EXPONENT = -40.0
@@ -65,6 +71,35 @@ class Terms:
         return self.windows.variances.flatten(0, 3) * self.chunk.gains**2
 
 
+class WholeTerms(Terms):
+    """Without gradients, for patches that are each their only window.
+
+    A few at a time are read and multiplied while they are in the cache, and all else is done once.
+    """
+
+    def __init__(
+        self, score: Score, posed: PosedTemplates, chunks: Chunks, pieces: list[Piece]
+    ) -> None:
+        templates, parts = posed.canvases[0].flatten(1), []
+        count, step = templates.shape[1], group_size(templates[0])
+        factors = torch.cat([templates, torch.ones_like(templates[:1])])
+        for some in chain.from_iterable(piece.read().split(step) for piece in pieces):
+            images, gains = stretch_losslessly(some.cpu(), chunks.dtype)
+            rows = images.flatten(1)
+            rows -= rows[:, count // 2, None].clone()  # as in ``cut_windows``
+            parts.append(((factors @ rows.T).T, torch.linalg.vector_norm(rows, dim=1), gains))
+        products, norms, gains = map(torch.cat, zip(*parts, strict=True))
+        energy = norms.square() - products[:, -1].square() / count
+        inverse = inverse_norm(energy)
+        self.score, self.variances = score, (inverse > 0) * energy * gains**2 / count
+        correlations, counts = products.T[:-1].contiguous() * inverse, energy.new_full((), count)
+        log_prior = window_log_priors(counts, torch.ones_like(counts))
+        self._score(correlations[None, :, None, None], counts, log_prior)
+
+    def _variances(self) -> Tensor:
+        return self.variances[None]
+
+
 class FrameTerms(Terms):
     """Y runs over ``rows``' places, of which only the likely ones are kept unless ``whole``."""
 
@@ -97,6 +132,22 @@ def terms_of(
     if isinstance(chunk, Frame):
         return FrameTerms(score, posed, chunk, whole)
     return Terms(score, posed, chunk)
+
+
+def each_terms(score: Score, posed: PosedTemplates, chunks: Chunks) -> Iterator[Terms]:
+    """Of all the patches, for a reducer that takes no gradients."""
+    if isinstance(chunks, Frames) or chunks.device.type != "cpu" or not chunks.are_plain:
+        return (terms_of(score, posed, chunk) for chunk in chunks)
+    plan = chunks.plan(
+        lambda size: (
+            min(CPU_CHUNK_BYTES, chunks.memory.half(chunks.device))
+            // (
+                chunks.places.channels * math.prod(size)
+                + BYTES_PER_NUMBER * chunks.n_templates * chunks.rank
+            )
+        )
+    )
+    return (WholeTerms(score, posed, chunks, pieces) for pieces in plan)
 
 
 def posed_for(chunks: Chunks, bases: Tensor, dtype: torch.dtype | None = None) -> PosedTemplates:

@@ -87,7 +87,9 @@ def cut_windows(chunk: Chunk) -> Windows:
     canvas = chunk.support.shape[2:]
     # Measured from one of its own pixels, a window's variance does not cancel in float32,
     # and a flat window is exactly zero.
-    if chunk.anchors.shape[:2] == (1, 1):
+    if chunk.is_plain and chunk.moments is not None:  # it was kept in that form
+        pixels = chunk.pixels.flatten(0, 2)
+    elif chunk.anchors.shape[:2] == (1, 1):
         pixels = torch.addcmul(chunk.pixels, chunk.inside, chunk.anchors, value=-1).flatten(0, 2)
     else:
         pixels = _unfold(chunk.pixels, canvas).clone(memory_format=torch.contiguous_format)

@@ -19,6 +19,7 @@ from mlgen.templates.fitting.detectors.scenes import Scene
 from mlgen.templates.fitting.detectors.symmetries import pose_matrices
 from mlgen.templates.front_ends.extractor import Extractor
 from mlgen.templates.front_ends.projection import LEAST_STRIDE
+from mlgen.templates.scanning.features import ScanFeatures
 from mlgen.templates.scanning.head import diagonals
 
 SHIFT = 0.6  # cells
@@ -128,13 +129,12 @@ class Studio:
     def maps(self, images: Tensor, varied: bool = False) -> Tensor:
         """``varied`` ones are resampled from other sizes, as a scan's are."""
         rim, cells = self.context // self.stride, [side // self.stride for side in images.shape[2:]]
-        parts = []
+        features, parts = ScanFeatures(self.extractor), []
         for batch, growth in zip(images.split(25), cycle(self.framing.growths if varied else [1])):
             size = self.extractor.pixels([round(growth * side) for side in cells])
-            maps = (
-                self.extractor.dense(resize(batch, size, dtype=torch.float32), True).float().cpu()
-            )
-            parts.append(interpolate(maps, cells, mode="bilinear"))
+            maps = features.shared(resize(batch, size, dtype=torch.float32))
+            maps = interpolate(maps, cells, mode="bilinear")
+            parts.append((maps + features.own(batch) if features.has_own else maps).cpu())
         return torch.cat(parts)[..., rim : cells[0] - rim, rim : cells[1] - rim]
 
     def within(self, images: Tensor) -> Tensor:

@@ -15,6 +15,9 @@ LEAST_PIXELS, LEAST_CELLS = 32, 5.5  # the side of a square thing, as the templa
 CROP_PIXELS = 48  # crops are framed more alike than boxes, so they share finer detail
 SMALLER, LARGER = 1.6, 1.35  # how far the scales reach past most of the boxes
 CROP_REACH = 2.0  # crops say little of the sizes in other images
+# For a front end with fine cells and for one with coarse ones, whose passes are costly: the ratio
+# of the scales that share a pass, and that of the finest pass to the smallest scale.
+FINE_SHARING, COARSE_SHARING = (2.0, 2 ** (1 / 3)), (3.2, 2**0.75)
 BOX_DEVIATION, CROP_DEVIATION = 0.14, 0.5  # the least, of the log scale
 
 
@@ -61,9 +64,9 @@ class Framing:
         ranges = (low[:, None] <= steps) & (steps <= high[:, None])
         priors = [[own.mean(), (own.var(correction=0) + least**2).sqrt()] for own in logs]
         scales = (step * steps.double()).exp().tolist()
-        # An octave of fine cells shares a pass of the front end. Coarse ones lose too much by it.
-        # So do crops, whose threshold is not set by scans of the thing.
-        shares = stride <= LEAST_STRIDE and not (given.are_copies or given.are_crops)
+        span, finest = FINE_SHARING if stride <= LEAST_STRIDE else COARSE_SHARING
+        # Sharing lowers scores, and the threshold for crops is not set by scans of the thing.
+        bases = None if given.are_crops else (finest * scales[0], span)
         return cls(
             size,
             size / typical,
@@ -74,7 +77,7 @@ class Framing:
             ranges,
             torch.tensor(priors),
             given.are_copies,
-            (scales[0] * math.exp(step), 2.0) if shares else None,
+            bases,
         )
 
     @property

@@ -63,7 +63,11 @@ class Updates:
                 from_all = partial(self._from, self.kernel.chunks, stage)
                 self._current = stage, self.kernel.driving(from_all, self.ranks.count == 1)
             update = self._current[1]
-        total, parameters = update(parameters)
+        with (
+            torch.inference_mode(not self.is_general and self.chunks.device.type == "cpu"),
+            torch.no_grad(),
+        ):
+            total, parameters = update(parameters)
         named = parameters.as_dict()
         packed = self.ranks.as_at_leader(_packed([total, *named.values()]))
 
@@ -71,7 +75,12 @@ class Updates:
             return Parameters(**dict(zip(named, _unpacked(numbers, named.values()), strict=True)))
 
         on_host = packed.cpu()  # the only wait for the device in an iteration
-        return float(on_host[0]) / self.batch_size, unpacked(packed[1:]), unpacked(on_host[1:])
+        new = unpacked(packed[1:])
+        return (
+            float(on_host[0]) / self.batch_size,
+            new,
+            new if packed.is_cpu else unpacked(on_host[1:]),
+        )
 
     def log_ratio(self, parameters: Parameters, stage: Stage) -> float:
         """The mean over all patches."""

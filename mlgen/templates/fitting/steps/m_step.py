@@ -67,6 +67,8 @@ def m_step(
 
 def new_priors(old: Parameters, draws: Tensor, poses: Poses) -> dict[str, Tensor]:
     """From (V, M) draws. A circle's angles stay equally likely."""
+    if len(draws) == 1:
+        return old.priors
     alive, draws = draws.sum(0) > EMPTY_COUNT, draws.T.unflatten(1, list(map(len, poses.axes)))
     return {
         name: probabilities(draws.movedim(axis, 1).sum((2, 3))).where(alive[:, None], own)

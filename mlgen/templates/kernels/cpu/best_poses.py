@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mlgen.templates.compiled.vectors import LANES, entry, larger, load, store, where_above
+from mlgen.core.vectors import LANES, entry, larger, load, store, where_above
 from mlgen.templates.kernels.cpu.geometry import Geometry
 from mlgen.templates.kernels.cpu.packing import Pack
 from mlgen.templates.kernels.cpu.products import Filters, correlation, first_product

@@ -13,7 +13,7 @@ import numpy as np
 from torch import from_numpy
 
 from mlgen.core.images.patches import Size
-from mlgen.templates.compiled.vectors import LANES, SPAN, TILE
+from mlgen.core.vectors import LANES, SPAN, TILE
 from mlgen.templates.poses.places import Places
 from mlgen.templates.scoring.score import window_log_priors
 

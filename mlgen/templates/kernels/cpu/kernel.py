@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mlgen.core.images.patches import Size
-from mlgen.templates.compiled.vectors import LANES, TILE
+from mlgen.core.vectors import LANES, TILE
 from mlgen.templates.kernels.cpu.best_poses import find_best
 from mlgen.templates.kernels.cpu.packing import NO_SOURCE, empty_pack
 from mlgen.templates.kernels.cpu.products import Filters, aligned, from_blocks, in_blocks

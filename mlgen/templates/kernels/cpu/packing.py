@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from mlgen.templates.compiled.vectors import (
+from mlgen.core.vectors import (
     LANES,
     compiled,
     entry,

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from mlgen.templates.compiled.vectors import (
+from mlgen.core.vectors import (
     LANES,
     TILE,
     compiled,

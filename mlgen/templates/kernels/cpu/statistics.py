@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlgen.templates.compiled.vectors import (
+from mlgen.core.vectors import (
     LANES,
     compiled,
     count_bits,

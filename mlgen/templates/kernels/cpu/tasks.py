@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from mlgen.core.memory import kept_within
-from mlgen.templates.compiled.vectors import LANES
+from mlgen.core.vectors import LANES
 from mlgen.templates.kernels.cpu.geometry import Geometry, geometry_of, support_of
 from mlgen.templates.kernels.cpu.packing import Pack, Source, pack, packed_bytes, source_of
 from mlgen.templates.scoring.chunks import Chunks, Piece
