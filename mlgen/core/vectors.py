@@ -1,6 +1,6 @@
 """SIMD vectors for Numba, whose own vectorizer does not keep a block of sums in registers.
 
-Inside a ``compiled`` function, a vector takes ``+``, ``-`` and ``*`` with another or with a number.
+Inside a ``compiled`` function, a vector takes ``+ - * /`` with another or with a number.
 Arrays are C-contiguous and indexed by flat position. Only ``NUMBA_BOUNDSCHECK=1`` checks bounds.
 """
 
@@ -116,6 +116,7 @@ for _function in (operator.add, operator.iadd):
     _lanewise(_function, lambda builder, a, b: builder.fadd(a, b, flags=_FUSE))
 _lanewise(operator.sub, lambda builder, a, b: builder.fsub(a, b, flags=_FUSE))
 _lanewise(operator.mul, lambda builder, a, b: builder.fmul(a, b, flags=_FUSE))
+_lanewise(operator.truediv, lambda builder, a, b: builder.fdiv(a, b))
 _lanewise(larger, lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
 
 
@@ -264,6 +265,27 @@ def exp(_: Any, vector: Any) -> Any:
             builder.bitcast(rounded, ir.VectorType(_INT, LANES)), _constant(_INT, 23)
         )
         return builder.fmul(series, builder.bitcast(bits, values.type))
+
+    return _operation(SINGLE, (SINGLE,), emit)
+
+
+@intrinsic
+def log(_: Any, vector: Any) -> Any:
+    """Of positive, normal float32 lanes, from the exponent and a series in the mantissa."""
+
+    def emit(_: Any, builder: Any, values: Any) -> Any:
+        def number(value: float) -> Any:
+            return _constant(ir.FloatType(), value)
+
+        bits, shift = builder.bitcast(values, ir.VectorType(_INT, LANES)), _constant(_INT, 23)
+        powers = builder.ashr(builder.sub(bits, _constant(_INT, 0x3F3504F3)), shift)  # 0.5 ** 0.5
+        rest = builder.bitcast(builder.sub(bits, builder.shl(powers, shift)), values.type)
+        odd = builder.fdiv(builder.fsub(rest, number(1)), builder.fadd(rest, number(1)))
+        series, square = number(2 / 9), builder.fmul(odd, odd)
+        for n in (7, 5, 3, 1):
+            series = builder.fadd(builder.fmul(series, square), number(2 / n))
+        whole = builder.fmul(builder.sitofp(powers, values.type), number(math.log(2)))
+        return builder.fadd(whole, builder.fmul(series, odd))
 
     return _operation(SINGLE, (SINGLE,), emit)
 

@@ -19,6 +19,7 @@ from mlgen.compositions.model.trees import unroll
 from mlgen.compositions.primitives import elements as elements_module
 from mlgen.compositions.primitives.draws import Draws
 from mlgen.compositions.primitives.elements import Elements
+from mlgen.core.devices import sum_into
 
 CPU = torch.device("cpu")
 N_TYPES = 4
@@ -122,7 +123,9 @@ def test_message_passing_equals_a_dense_solve():
     n_leaves = levels[-1].weights.shape[1]
     information = torch.rand(1, n_leaves, 1, 1).double() * torch.tensor([[1, 0.3], [0.3, 2]])
     pull = torch.randn(1, n_leaves, 2).double()
-    moves, cost = move_nodes(levels, information, pull, root_spread=5.0)
+    parents, count = levels[-1].parents, levels[-2].weights.shape[1]
+    messages = (sum_into(own, parents, count) for own in (information, pull))
+    moves, cost = move_nodes(levels, *messages, root_spread=5.0)
 
     # Unknowns: each inner node's own move. A leaf moves by the sum over its ancestors.
     ancestors, sums = np.arange(n_leaves), []
@@ -133,7 +136,7 @@ def test_message_passing_equals_a_dense_solve():
     prior = block_diag(25 * np.eye(2), *levels[0].covariances[0], *levels[1].covariances[0])
     precision = np.linalg.inv(prior) + design.T @ block_diag(*information[0]) @ design
     own = np.linalg.solve(precision, design.T @ pull.flatten().numpy())
-    np.testing.assert_allclose(moves[-1].flatten(), design @ own, atol=1e-9)
+    np.testing.assert_allclose(moves[-1][0, parents[0]].flatten(), design @ own, atol=1e-9)
     expected = own @ np.linalg.solve(prior, own) + np.linalg.slogdet(prior @ precision)[1]
     assert float(cost) == pytest.approx(expected / 2)
 

@@ -7,7 +7,7 @@ axes run along contiguous memory.
 import math
 from dataclasses import dataclass
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from torch import Tensor
 from mlgen.compositions.inference.grouping import Areas
 from mlgen.compositions.model.gaussians import determinant
 from mlgen.compositions.model.layer import Layer, Scale
-from mlgen.compositions.primitives.elements import chunk_numbers
+from mlgen.compositions.primitives.elements import chunk_numbers, is_compiled
 
 ANCHORS = 3
 WIDENING = 0.3  # the share of a guessed root's variance that its children allow for
@@ -105,6 +105,8 @@ class Assignment(NamedTuple):
 def match(layer: Layer, areas: Areas) -> Instances:
     """Children must be packed at the front of each composition, as learning leaves them."""
     used = max(1, int(layer.n_children.max()))
+    if is_compiled(areas.places) and not layer.scale.shortlist:
+        return _compiled(layer, areas, used)
     step = max(1, chunk_numbers(areas.places.device) // (len(layer) * used * 4))
     # Areas with few members go together, so that little work is spent on padding.
     counts, order = areas.counts.sort(stable=True)
@@ -124,6 +126,30 @@ def match(layer: Layer, areas: Areas) -> Instances:
         torch.stack([found.vote_x.mT, found.vote_y.mT], 3),
     )
     return Instances(found.log_ratios, roots, covariances, found.members.mT, votes)
+
+
+def _compiled(layer: Layer, areas: Areas, used: int) -> Instances:
+    from mlgen.compositions.compiled.matching import Children, Members, matched
+
+    def arrays(*values: Tensor) -> Any:
+        return (own.contiguous().numpy() for own in values)
+
+    (of_child, of_member, base), scale = _priors(layer, areas), layer.scale
+    shares, kinds = layer.types.topk(max(1, int((layer.types > 0).sum(2).max())))
+    each = kinds, shares, of_child, layer.offsets, layer.loose_covariances
+    widenings = WIDENING * scale.slack**2, WIDENING * scale.root_spread**2
+    children = Children(
+        *arrays(layer.n_children, *(own[:, :used] for own in each)),
+        scale.root_spread**2,
+        *widenings,
+        TINY,
+    )
+    counts = areas.present.sum(1)
+    members = Members(
+        *arrays(counts.argsort(stable=True), counts, of_member, areas.evidence, areas.roots)
+    )
+    log_ratios, *rest = map(torch.from_numpy, matched(children, members))
+    return Instances(log_ratios + base.T, *rest)
 
 
 def match_chunk(layer: Layer, areas: Areas, used: int) -> Assignment:
@@ -213,23 +239,30 @@ def _pairs(layer: Layer, areas: Areas, used: int) -> Pairs:
             fits.reciprocal().mul_(by_child(areas.evidence * own)) for own in areas.roots.unbind(3)
         )
 
-    variance, covariances = layer.scale.spread**2, layer.loose_covariances
-    distances = (areas.places.square().sum(2) / variance).clamp(max=CLUTTER_REACH**2)
-    of_member = (distances / 2 + math.log(variance)).masked_fill(~areas.present, -1e4)
-    of_child = layer.presence.logit().clamp(min=-1e4) - 0.5 * determinant(covariances).log()
-    rate, rates = layer.scale.rate, layer.clutter_rates[:, None]
-    gains = fits.log_().add_((of_child - rates.log()).T[:used, None, :, None])
+    (of_child, of_member, base), covariances = _priors(layer, areas), layer.loose_covariances
+    gains = fits.log_().add_(of_child.T[:used, None, :, None])
     offsets = layer.offsets[:, :used].permute(2, 1, 0)[:, :, None, :, None]
     xx, xy, _, yy = (
         covariances[:, :used].flatten(2).permute(2, 1, 0).contiguous()[:, :, None, :, None]
     )
-    absent = (1 - layer.presence).log().sum(1, keepdim=True) + rate - rates
     return Pairs(
         gains.add_(of_member.T.contiguous()[:, None]),
         *(x - offsets[0], y - offsets[1]),
         Symmetric(xx, xy, yy),
-        absent + areas.counts * (rates / rate).log(),
+        base,
     )
+
+
+def _priors(layer: Layer, areas: Areas) -> tuple[Tensor, Tensor, Tensor]:
+    """The (C, K) children's and (A, E) members' parts of a pair's gain, and ``Pairs.base``."""
+    variance, rate, rates = layer.scale.spread**2, layer.scale.rate, layer.clutter_rates[:, None]
+    distances = (areas.places.square().sum(2) / variance).clamp(max=CLUTTER_REACH**2)
+    of_member = (distances / 2 + math.log(variance)).masked_fill(~areas.present, -1e4)
+    of_child = (
+        layer.presence.logit().clamp(min=-1e4) - 0.5 * determinant(layer.loose_covariances).log()
+    )
+    absent = (1 - layer.presence).log().sum(1, keepdim=True) + rate - rates
+    return of_child - rates.log(), of_member, absent + areas.counts * (rates / rate).log()
 
 
 def _about_best_anchor(pairs: Pairs, precisions: Symmetric, root_spread: float) -> Tensor:

@@ -132,8 +132,7 @@ def _trace(
     roots = (centres + fit.roots)[:, None]
     # A primitive stands in for its leaf. Each level: (is used, parent, place, type, position).
     used = areas.present & (fit.explained > 0.5)
-    leaves = fit.densities.argmax(1)
-    parents, places = (own.gather(1, leaves) for own in (levels[-1].parents, levels[-1].places))
+    parents, places = (own.gather(1, fit.leaves) for own in (levels[-1].parents, levels[-1].places))
     rows = [(used, parents, places, areas.evidence.argmax(2), centres[:, None] + areas.places)]
     for level, moves in zip(levels[-2::-1], fit.moves[-2::-1], strict=True):
         used = torch.zeros_like(level.parents).scatter_add_(1, rows[-1][1], rows[-1][0].long()) > 0

@@ -15,10 +15,18 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mlgen.compositions.inference.grouping import Areas
-from mlgen.compositions.model.gaussians import determinant, identity, inverse, product, times
+from mlgen.compositions.inference.leaves import CompiledLeaves, Leaves
+from mlgen.compositions.model.gaussians import (
+    by_entry,
+    determinant,
+    identity,
+    inverse,
+    product,
+    times,
+)
 from mlgen.compositions.model.layer import Layer
 from mlgen.compositions.model.trees import Level
-from mlgen.compositions.primitives.elements import chunk_numbers
+from mlgen.compositions.primitives.elements import chunk_numbers, is_compiled
 from mlgen.core.devices import sum_into
 
 BLUR_RATIO = 1.5
@@ -35,7 +43,7 @@ class Fit:
     moves: list[Tensor]  # (B, M, 2) of each node from its mean about the root
     counts: list[Tensor]  # (B, M) how many primitives lie under each node
     explained: Tensor  # (B, E) the share of each primitive that the leaves take
-    densities: Tensor  # (B, M, E) each leaf's part of the intensity at each primitive
+    leaves: Tensor  # (B, E) the one that takes most of each primitive
 
 
 @dataclass(frozen=True)
@@ -76,32 +84,33 @@ def fit_trees(
 ) -> Fit:
     """One tree to each of B areas."""
     leaves = levels[-1]
-    x, y = areas.places.unbind(2)
-    powers = torch.stack([torch.ones_like(x), x, y, x * x, x * y, y * y], 1)
-    fits = (leaves.weights[..., None] * leaves.types) @ areas.evidence.mT
     # Pure clutter: as many primitives as there are, evenly over a disc of the hierarchy's spread.
     found, mass = areas.counts[:, None].clamp(min=1), leaves.weights.sum(1, keepdim=True)
     clutter = found / (4 * math.pi * sum(layer.scale.spread**2 for layer in layers))
     share = (1 - mass / found).clamp(min=LEAST_CLUTTER)  # as in eq. 12
 
-    moves, cost = [starts[:, None].expand_as(leaves.means)], starts.new_zeros(())
-    blurs = _blurs(layers)
-    for step, blur in enumerate((*blurs, 0.0)):
-        precisions = inverse(leaves.covariances + blur**2 * identity(x))
-        densities = _densities(leaves.means + moves[-1], precisions, powers).mul_(fits)
-        intensity = densities.sum(1) + share * clutter
-        moments = densities @ (powers[:, :3] / intensity[:, None]).mT
-        if step < len(blurs):
-            pull = times(precisions, moments[..., 1:] - moments[..., :1] * leaves.means)
-            information = moments[..., :1, None] * precisions
-            moves, cost = move_nodes(levels, information, pull, layers[-1].scale.root_spread)
+    sharing = (CompiledLeaves if is_compiled(starts) else Leaves)(leaves, areas, share * clutter)
+    parents = levels[-2].weights.shape[1] if len(levels) > 1 else 1
+    moves, cost = [starts[:, None].expand(-1, parents, -1)], starts.new_zeros(())
+    for blur in _blurs(layers):
+        shares = sharing.shared_out(moves[-1], blur, False)
+        moves, cost = move_nodes(
+            levels, shares.information, shares.pull, layers[-1].scale.root_spread
+        )
+    shares = sharing.shared_out(moves[-1], 0.0, True)
 
-    gain = ((intensity / clutter).log() * areas.present).sum(1)
-    counts = sum_upwards(moments[..., 0], levels)
-    root, *moves = moves
+    gain = ((shares.intensity / clutter).log() * areas.present).sum(1)
+    root, *moves = *moves, _inherited(moves[-1], leaves)
     log_ratios = gain - (mass - (1 - share) * found)[:, 0] - cost
-    moves, explained = [move - root for move in moves], 1 - share * clutter / intensity
-    return Fit(log_ratios, root[:, 0], moves, counts, explained, densities)
+    moves, explained = [move - root for move in moves], 1 - share * clutter / shares.intensity
+    return Fit(
+        log_ratios,
+        root[:, 0],
+        moves,
+        sum_upwards(shares.counts, levels),
+        explained,
+        shares.likeliest,
+    )
 
 
 def _blurs(layers: Sequence[Layer]) -> list[float]:
@@ -119,41 +128,39 @@ def sum_upwards(of_leaves: Tensor, levels: Sequence[Level]) -> list[Tensor]:
     return sums
 
 
-def _densities(means: Tensor, precisions: Tensor, powers: Tensor) -> Tensor:
-    """(B, M, E) Gaussian densities, as one product with the powers of the positions."""
-    pull = times(precisions, means)
-    constant = 0.5 * (determinant(precisions).log() - (pull * means).sum(-1)) - math.log(math.tau)
-    xx, xy, _, yy = precisions.flatten(-2).unbind(-1)
-    terms = torch.stack([constant, *pull.unbind(-1), -0.5 * xx, -xy, -0.5 * yy], -1)
-    return (terms @ powers).clamp_(min=-50).exp_()  # the floor avoids slow denormal numbers
-
-
 def move_nodes(
     levels: Sequence[Level], information: Tensor, pull: Tensor, root_spread: float
 ) -> tuple[list[Tensor], Tensor]:
-    """Posterior mean moves of the root and of each level, given the leaves' Gaussian messages.
+    """Posterior mean moves of the root and of each level but the leaves, which move with theirs.
 
-    A leaf moves with its parent: its own scatter is in its density. Also returns the (B,) cost of
-    the moves under the prior, with the Occam factor of integrating them out.
+    The Gaussian messages are those to the leaves' parents. Also returns the (B,) cost of the moves
+    under the prior, with the Occam factor of integrating them out.
     """
-    eye = identity(pull)
+    eye, inner = identity(pull), levels[:-1]
     covariances = [(root_spread**2 * eye).expand(len(pull), 1, 2, 2)]
-    covariances += [level.covariances for level in levels[:-1]]
+    covariances += [by_entry(level.covariances) for level in inner]
     messages = []
-    for level, covariance in zip(reversed(levels), reversed(covariances), strict=True):
-        information = sum_into(information, level.parents, covariance.shape[1])
-        pull = sum_into(pull, level.parents, covariance.shape[1])
-        damping = inverse(eye + product(information, covariance))
+    for depth, covariance in reversed(list(enumerate(covariances))):
+        if depth < len(inner):
+            information = sum_into(information, inner[depth].parents, covariance.shape[1])
+            pull = sum_into(pull, inner[depth].parents, covariance.shape[1])
+        information, pull = by_entry(information), by_entry(pull)
+        damping = inverse(product(information, covariance).add_(eye))
         information, pull = product(damping, information), times(damping, pull)
-        messages.append((information, pull, damping))
+        messages.insert(0, (information, pull, damping))
 
-    moves, inherited, cost = [], torch.zeros_like(pull), pull.new_zeros(len(pull))
-    for level, covariance, (information, pull, damping) in zip(
-        levels, covariances, reversed(messages), strict=True
-    ):
+    moves: list[Tensor] = []
+    cost = pull.new_zeros(len(pull))
+    for depth, (information, pull, damping) in enumerate(messages):
+        inherited = (
+            by_entry(_inherited(moves[-1], inner[depth - 1])) if depth else torch.zeros_like(pull)
+        )
         force = pull - times(information, inherited)
-        own = times(covariance, force)
+        own = times(covariances[depth], force)
         cost = cost + 0.5 * ((force * own).sum(2) - determinant(damping).log()).sum(1)
         moves.append(inherited + own)
-        inherited = moves[-1].gather(1, level.parents[..., None].expand(-1, -1, 2))
-    return [*moves, inherited], cost
+    return moves, cost
+
+
+def _inherited(moves: Tensor, level: Level) -> Tensor:
+    return moves.gather(1, level.parents[..., None].expand(-1, -1, 2))

@@ -9,7 +9,7 @@ from torch.nn.functional import one_hot, pad
 from mlgen.compositions.inference.bottom_up import with_clutter
 from mlgen.compositions.inference.grouping import Areas
 from mlgen.compositions.inference.matching import TINY, Instances, match
-from mlgen.compositions.model.gaussians import clip_axes, identity, outer
+from mlgen.compositions.model.gaussians import clip_axes, identity
 from mlgen.compositions.model.layer import MAX_CHILDREN, Layer
 from mlgen.core.devices import sum_into
 
@@ -52,11 +52,13 @@ def m_step(layer: Layer, explanation: Explanation, branches: int) -> Layer:
     weights = posterior[..., None] * (members >= 0)
     totals, counts = posterior.sum(0), weights.sum(0)
 
-    errors = pad(instances.votes, (0, 0, 0, unused)) - instances.roots[:, :, None]
-    shifts = (weights[..., None] * errors).sum(0) / (counts[..., None] + 0.01)
-    scatter = outer(errors - shifts) + instances.root_covariances[:, :, None]
-    prior = PRIOR_AREAS * slack**2 * identity(shifts)
-    scatter = (weights[..., None, None] * scatter).sum(0) + prior
+    errors = pad(instances.votes, (0, 0, 0, unused)).sub_(instances.roots[:, :, None])
+    errors, by_child = errors.movedim(0, 3).contiguous(), weights.movedim(0, 2).contiguous()
+    shifts = (errors * by_child[:, :, None]).sum(3) / (counts[..., None] + 0.01)
+    errors -= shifts[..., None]
+    of_roots = by_child @ instances.root_covariances.flatten(2).transpose(0, 1)
+    scatter = (errors * by_child[:, :, None]) @ errors.mT + of_roots.unflatten(2, (2, 2))
+    scatter += PRIOR_AREAS * slack**2 * identity(shifts)
     covariances = scatter / (counts + PRIOR_AREAS)[..., None, None]
 
     presence = ((counts + 1) / (totals[:, None] + 2)).clamp(*PRESENCE_RANGE)

@@ -12,7 +12,6 @@ from mlgen.compositions.primitives.elements import Elements
 BRANCHING = 4.3  # the elements in an area that the depth is chosen for
 MOST_AT_TOP = 6.5
 SLACK_SHARE = 0.35  # of the spread
-SHORTLIST = 8
 SAMPLE_POINTS = 4000
 RADIUS_STEP = 1.12
 
@@ -38,9 +37,7 @@ def measure(elements: Elements, depth: int, draws: Draws) -> Scale:
     areas = areas_of(sample, group(sample, radius, ranks))
     spread = math.sqrt(areas.places.square().sum() / (2 * areas.present.sum()))
     spread = spread or radius / 4
-    return Scale(
-        radius, float(areas.counts.double().mean()), spread, SLACK_SHARE * spread, SHORTLIST
-    )
+    return Scale(radius, float(areas.counts.double().mean()), spread, SLACK_SHARE * spread)
 
 
 def mean_count(elements: Elements) -> float:

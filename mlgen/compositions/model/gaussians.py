@@ -4,13 +4,18 @@ import torch
 from torch import Tensor
 
 
+def by_entry(values: Tensor) -> Tensor:
+    """(B, M, ...) values laid out by entry, so that operations on them vectorize."""
+    return values.movedim((0, 1), (-2, -1)).contiguous().movedim((-2, -1), (0, 1))
+
+
 def determinant(matrix: Tensor) -> Tensor:
     return matrix[..., 0, 0] * matrix[..., 1, 1] - matrix[..., 0, 1] * matrix[..., 1, 0]
 
 
 def inverse(matrix: Tensor) -> Tensor:
     a, b, c, d = matrix.flatten(-2).unbind(-1)
-    adjugate = torch.stack([d, -b, -c, a], -1).unflatten(-1, (2, 2))
+    adjugate = torch.stack([d, -b, -c, a]).movedim(0, -1).unflatten(-1, (2, 2))
     return adjugate / determinant(matrix)[..., None, None]
 
 

@@ -15,6 +15,11 @@ def chunk_numbers(device: torch.device) -> int:
     return 2**19 if device.type == "cpu" else 2**25
 
 
+def is_compiled(values: Tensor) -> bool:
+    """Whether the compiled loops take over from torch for values like these."""
+    return values.is_cpu and values.dtype == torch.float32
+
+
 @dataclass(frozen=True)
 class Elements:
     """Up to P elements in each of N images. A row's elements come first, then its padding.

@@ -89,9 +89,13 @@ class Chunks:
 
     @property
     def are_plain(self) -> bool:
-        """Whether each patch has one window, which fills the canvas."""
-        counts = (self.places.count(group.size) for group in self.patches.groups)
-        return self.poses.is_unwarped and all(count == (1, 1) for count in counts)
+        """Whether each patch, as it is, is its only window."""
+        sizes = {group.size for group in self.patches.groups}
+        return (
+            self.poses.is_unwarped
+            and not self.places.rows.overhang
+            and sizes == {self.places.warps.size}
+        )
 
     def select(self, keep: Tensor) -> Self:
         return self.of(self.patches.select(keep))
