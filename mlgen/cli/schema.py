@@ -74,6 +74,7 @@ class LearnConfig:
     charge: float | None = None
     coverage: float = 0.98
     branches: int | None = None
+    novelty: float | None = None
     areas: int | None = None
     repair_iterations: int = 20
     save_seconds: float = 10.0

@@ -29,7 +29,7 @@ from mlgen.core.guest import as_guest
 from mlgen.core.images.patches import Patches
 from mlgen.core.images.pictures import encoded
 
-GROUPINGS = 4
+GROUPINGS = 8
 MAX_GROUPINGS = 64
 MAX_SAMPLES = 10_000
 PICTURED, PICTURED_PIXELS = 160, 2**22  # the most images, and pixels, that the means are taken over

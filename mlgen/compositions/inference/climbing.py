@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from mlgen.compositions.inference.bottom_up import ascend
@@ -21,6 +22,14 @@ class Proposals:
 
     trees: Tensor  # (A, R), best first
     starts: Tensor  # (A, R, 2) their roots, relative to the area's centre
+
+    def with_restarts(self, distance: float) -> "Proposals":
+        """Where there are few compositions to try, the best is tried from four more places."""
+        if self.trees.shape[1] >= CANDIDATES:
+            return self
+        steps = distance * self.starts.new_tensor([[1, 0], [-1, 0], [0, 1], [0, -1]])
+        trees = torch.cat([self.trees, self.trees[:, :1].expand(-1, len(steps))], 1)
+        return Proposals(trees, torch.cat([self.starts, self.starts[:, :1] + steps], 1))
 
 
 def climb(layers: Sequence[Layer], points: Elements, copies: int, seed: int) -> list[Elements]:

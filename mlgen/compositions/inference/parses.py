@@ -84,7 +84,7 @@ def find_trees(
     found: list[list[Tree]] = [[] for _ in range(len(points))]
     if not regions.present.any():
         return found
-    proposals = propose(layers[-1], ladder[-1], copies)
+    proposals = propose(layers[-1], ladder[-1], copies).with_restarts(layers[-1].scale.slack)
     areas = areas_of(points, divide(points, regions), MAX_POINTS)
     fits = repair(layers, levels, areas, proposals.trees, proposals.starts)
     rows = torch.arange(len(areas), device=origins.device)
@@ -128,7 +128,7 @@ def _trace(
     """Fit the winners with one branch of each OR, and keep the nodes that explain a primitive."""
     levels = [level[trees, : int((level.weights[trees] > 0).sum(1).max())] for level in levels]
     levels = _one_branch_each(levels, fit_trees(layers, levels, areas, starts).counts)
-    fit = fit_trees(layers, levels, areas, starts)
+    fit = fit_trees(layers, levels, areas, starts, steps=2)
     roots = (centres + fit.roots)[:, None]
     # A primitive stands in for its leaf. Each level: (is used, parent, place, type, position).
     used = areas.present & (fit.explained > 0.5)

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from mlgen.compositions.primitives.elements import MAX_POINTS, Elements
 
-MOST_OVERLAP = 1.0  # of a core's longer side, where points are too dense for ``reach``
 SEAM = 0.1  # of the top radius: how far two regions may disagree on one thing's root
 EVERYWHERE = (-math.inf, -math.inf, math.inf, math.inf)
 
@@ -45,7 +44,7 @@ def _regions(
     if not len(inner) and core != EVERYWHERE:
         return
     sides = inner.amax(0) - inner.amin(0) if len(inner) else torch.zeros(2)
-    rim = min(reach, MOST_OVERLAP * float(sides.max()))
+    rim = min(reach, float(sides.max()))  # less, where the points are too dense
     own = _kept(points, points.present & _within(points.centres, _grown(core, rim)))
     axis = int(sides.argmax())
     if own.width <= MAX_POINTS or not sides.any():

@@ -80,9 +80,9 @@ def repair(
 
 
 def fit_trees(
-    layers: Sequence[Layer], levels: Sequence[Level], areas: Areas, starts: Tensor
+    layers: Sequence[Layer], levels: Sequence[Level], areas: Areas, starts: Tensor, steps: int = 1
 ) -> Fit:
-    """One tree to each of B areas."""
+    """One tree to each of B areas, with so many ``steps`` of EM at each blur."""
     leaves = levels[-1]
     # Pure clutter: as many primitives as there are, evenly over a disc of the hierarchy's spread.
     found, mass = areas.counts[:, None].clamp(min=1), leaves.weights.sum(1, keepdim=True)
@@ -92,7 +92,7 @@ def fit_trees(
     sharing = (CompiledLeaves if is_compiled(starts) else Leaves)(leaves, areas, share * clutter)
     parents = levels[-2].weights.shape[1] if len(levels) > 1 else 1
     moves, cost = [starts[:, None].expand(-1, parents, -1)], starts.new_zeros(())
-    for blur in _blurs(layers):
+    for blur in sorted(steps * _blurs(layers), reverse=True):
         shares = sharing.shared_out(moves[-1], blur, False)
         moves, cost = move_nodes(
             levels, shares.information, shares.pull, layers[-1].scale.root_spread

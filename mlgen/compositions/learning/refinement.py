@@ -34,7 +34,7 @@ from mlgen.compositions.primitives.elements import MAX_POINTS, Elements
 GROUPINGS = 4
 TIGHTEST = 0.25  # in slacks
 SEEDS = 8  # an iteration
-CHARGE_FACTOR = 3.0  # these log ratios count every primitive, and are not tempered
+CHARGE_FACTOR = 7.0  # these log ratios count every primitive, and are not tempered
 
 
 def refine(
@@ -76,7 +76,7 @@ def refine(
     charges = CHARGE_FACTOR * options.charge * description_lengths(top, len(areas))
     # The last, larger batches are no more lenient.
     charges *= max(1, 2 * len(areas) / options.areas)
-    top, search = pruned(top, search, joint, charges, options)
+    top, search = pruned(top, search, joint, charges, options, options.novelty)
     if search.in_stage >= options.repair_iterations:
         return top, search.entering("done")
     if not exploring:

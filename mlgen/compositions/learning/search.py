@@ -18,10 +18,10 @@ MAX_COMPOSITIONS = 256
 SEEDS = 3  # an iteration, while growing
 SETTLING_ITERATIONS = 5
 PROBATION = 3  # iterations before a new composition can be dropped
-CLEAN = {"charge": 0.3, "branches": 2, "areas": 500}
+CLEAN = {"charge": 0.3, "branches": 2, "areas": 500, "novelty": 0.0}
 # Most of a photograph's edges are texture, so a part is in few areas and gains little. With
 # alternatives, parts blur into each other.
-CLUTTERED = {"charge": 0.015, "branches": 1, "areas": 1200}
+CLUTTERED = {"charge": 0.015, "branches": 1, "areas": 1200, "novelty": 0.45}
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,8 @@ class LearnOptions:
         branches: the most types that one child may take; 1 leaves out OR branches.
         areas: how many are drawn for an iteration.
         repair_iterations: of learning by top-down repair, once the top layer is built.
+        novelty: the share of its images' log ratio that must be lost without a top composition.
+            Mere variants go, so that like things get one tree, with the same parts.
     """
 
     seed: int = 0
@@ -49,6 +51,7 @@ class LearnOptions:
     areas: Any = None
     repair_iterations: int = 20
     device: str | torch.device = "auto"
+    novelty: Any = None
 
     def __post_init__(self) -> None:
         ranges = {
@@ -59,6 +62,7 @@ class LearnOptions:
             "coverage": (0.01, 1),
             "branches": (1, 4),
             "areas": (20, 2000),
+            "novelty": (0, 1),
             "repair_iterations": (0, 10_000),
         }
         for name, (low, high) in ranges.items():
@@ -142,7 +146,12 @@ def description_lengths(layer: Layer, n_areas: int) -> Tensor:
 
 
 def pruned(
-    layer: Layer, search: Search, joint: Tensor, charges: Tensor, options: LearnOptions
+    layer: Layer,
+    search: Search,
+    joint: Tensor,
+    charges: Tensor,
+    options: LearnOptions,
+    novelty: float = 0,
 ) -> tuple[Layer, Search]:
     """Drop the least useful compositions, while they gain less than their charge or are too many.
 
@@ -154,8 +163,11 @@ def pruned(
     joint = joint.double().clone()
     while (candidates := kept & ~on_trial).sum() > 1:
         worth = (_removal_costs(joint) - charges).masked_fill(~candidates, torch.inf)
+        if candidates.sum() <= options.max_compositions:
+            own = joint.logsumexp(1) @ joint.softmax(1)[:, :-1]
+            worth = worth.masked_fill(worth > novelty * own.relu(), torch.inf)
         least, worst = worth.min(0)
-        if least > 0 and candidates.sum() <= options.max_compositions:
+        if least == torch.inf:
             break
         kept[worst], joint[:, worst] = False, -torch.inf
     born = tuple(at for at, keep in zip(search.born, kept.tolist(), strict=True) if keep)

@@ -20,8 +20,8 @@ class Scale:
     rate: float  # the mean number of elements in an area
     spread: float  # their deviation about its centre, along one axis
     slack: float  # the prior deviation of a child about its offset
-    shortlist: int = 0  # the compositions that are matched in full in an area; 0 for all
-    looseness: float = 0.0  # the variance that inference adds to each child's, for its own errors
+    shortlist: int = 0  # matched in full in an area, in libraries of mlgen 0.5; 0 for all
+    looseness: float = 0.0  # the variance that matching adds to each child's, for its own errors
 
     @property
     def root_spread(self) -> float:

@@ -51,6 +51,6 @@ def unroll(layers: Sequence[Layer]) -> list[Level]:
         weights, kinds = below.gather(1, chosen), options[(*child, chosen % branches)]
         means = means[trees, parents] + layer.offsets[child]
         types = layer.types[child] if are_leaves else weights.new_zeros(size, count, 0)
-        covariances = layer.loose_covariances[child]
+        covariances = layer.covariances[child]
         levels.append(Level(weights, parents, places, kinds, means, covariances, types))
     return levels

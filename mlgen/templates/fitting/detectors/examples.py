@@ -23,7 +23,7 @@ from mlgen.templates.scanning.features import ScanFeatures
 from mlgen.templates.scanning.head import diagonals
 
 SHIFT = 0.6  # cells
-LOOSE_SHIFT, LOOSE_SCALE = 0.2, 0.9  # of a thing's size, and octaves
+LOOSE_SHIFT, LOOSE_SCALE = 0.15, 0.55  # of a thing's size, and octaves
 ASPECT, TILT, TONE = 0.15, 6.0, 0.4  # octaves, degrees, and octaves of contrast and saturation
 COPY_VARIETY = 0.3  # the share of those that near copies have
 CUT_SHARE, CUT_DEPTH = 0.15, 0.3  # of the crops that an image's edge cuts, and of their sides

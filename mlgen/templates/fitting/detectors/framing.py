@@ -18,6 +18,7 @@ CROP_REACH = 2.0  # crops say little of the sizes in other images
 # For a front end with fine cells and for one with coarse ones, whose passes are costly: the ratio
 # of the scales that share a pass, and that of the finest pass to the smallest scale.
 FINE_SHARING, COARSE_SHARING = (2.0, 2 ** (1 / 3)), (3.2, 2**0.75)
+VARIED = 0.4  # above this deviation of the log scale, things are often as small as the scales reach
 BOX_DEVIATION, CROP_DEVIATION = 0.14, 0.5  # the least, of the log scale
 
 
@@ -66,7 +67,9 @@ class Framing:
         scales = (step * steps.double()).exp().tolist()
         span, finest = FINE_SHARING if stride <= LEAST_STRIDE else COARSE_SHARING
         # Sharing lowers scores, and the threshold for crops is not set by scans of the thing.
-        bases = None if given.are_crops else (finest * scales[0], span)
+        # A network's resampled maps serve only for the odd small thing.
+        are_varied = stride > LEAST_STRIDE and max(deviation for _, deviation in priors) > VARIED
+        bases = None if given.are_crops or are_varied else (finest * scales[0], span)
         return cls(
             size,
             size / typical,
