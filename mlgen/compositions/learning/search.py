@@ -21,7 +21,7 @@ PROBATION = 3  # iterations before a new composition can be dropped
 CLEAN = {"charge": 0.3, "branches": 2, "areas": 500, "novelty": 0.0}
 # Most of a photograph's edges are texture, so a part is in few areas and gains little. With
 # alternatives, parts blur into each other.
-CLUTTERED = {"charge": 0.015, "branches": 1, "areas": 1200, "novelty": 0.45}
+CLUTTERED = {"charge": 0.005, "branches": 1, "areas": 1200, "novelty": 0.45}
 
 
 @dataclass(frozen=True)

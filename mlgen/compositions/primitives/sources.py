@@ -30,7 +30,7 @@ MAX_TYPES, MAX_OWN_POINTS = 256, 2**18
 MIN_SPACING = 1.0
 # "spacings" make up the root mean square distance of an image's edges from their centroid.
 DRAWINGS = {"spacings": 5.0, "threshold": 0.25, "locality": 0.0, "n_types": 8}
-PHOTOGRAPHS = {"spacings": 11.0, "threshold": 0.04, "locality": 0.5, "n_types": 16}
+PHOTOGRAPHS = {"spacings": 11.0, "threshold": 0.2, "locality": 0.6, "n_types": 16}
 FAINT_EDGES = 0.8  # for each strong one. A drawing's edges are all about equally strong
 NEIGHBOURHOOD = 13  # pixels of the filtered image
 MEASURED = 100  # images
