@@ -20,11 +20,8 @@ class HeldOutFaces(Study):
 
     @torch.no_grad()
     def examine(self, fitted: Fitted) -> Findings:
-        from sklearn.metrics import roc_auc_score  # slow to import, and most runs need none of it
-
         faces, others = fitted.model(self.faces), fitted.model(self.others)
-        is_face = [True] * len(faces) + [False] * len(others)
-        auc = float(roc_auc_score(is_face, torch.cat([faces, others]).tolist()))
+        auc = float((faces[:, None] - others).sign().double().mean() + 1) / 2
         summary = f"Held out, {len(faces)} faces against {len(others)} non-faces: AUC {auc:.3f}."
         metrics = {"held_out_auc": auc, "held_out_log_ratio": float(faces.mean())}
         return Findings(summary, metrics | {"non_face_log_ratio": float(others.mean())})

@@ -12,7 +12,7 @@ from mlgen.core.errors import InputError
 from mlgen.core.guest import as_guest
 from mlgen.core.images.patches import PatchesLike
 from mlgen.core.seeds import Stream, seeded
-from mlgen.templates.backgrounds.simple import Background, DrawnOnce
+from mlgen.templates.backgrounds.simple import IID, Background, DrawnOnce
 from mlgen.templates.fitting.em import EM
 from mlgen.templates.fitting.options import FitOptions
 from mlgen.templates.models.mixture import TemplateMixture
@@ -51,7 +51,10 @@ def choose_n_templates(
     if len(patches) < FOLDS:
         raise InputError(f"choosing `n_templates` needs {FOLDS} patches or more; give a number")
     order = torch.randperm(len(patches), generator=seeded(options.seed, Stream.FOLDS))
-    used, shared = order < MAX_PATCHES, DrawnOnce(background or model.default_background())
+    # The schedule compares with no background, so it serves only a variance or a front end.
+    is_needed = model.null is not None or hasattr(model.front_end, "fit_background_")
+    shared = DrawnOnce(background or model.default_background()) if is_needed else IID()
+    used = order < MAX_PATCHES
     folds = [used & (order % FOLDS == fold) for fold in range(FOLDS)]
 
     def held_out(count: int) -> Iterator[Tensor]:

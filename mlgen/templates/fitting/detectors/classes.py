@@ -68,7 +68,8 @@ class ClassFit:
     ) -> None:
         self.examples, self.studio, self.whitening = examples, studio, whitening
         self.variants = max(1, min(most, len(examples) // EXAMPLES_A_TEMPLATE))
-        self.aligned = examples[:: -(-len(examples) // ALIGNED)]
+        # Crops take the folds in turn, so an even step would leave some folds out.
+        self.aligned = examples[:: -(-len(examples) // ALIGNED) | (not studio.framing.margin)]
         count, self.folds = len(self.aligned), torch.tensor([each.fold for each in self.aligned])
         maps = studio.draw(self.aligned, POSES.repeat_interleave(count), varied=False).maps
         self.white = whitening(maps).unflatten(0, (len(POSES), count)).transpose(0, 1).contiguous()
