@@ -8,11 +8,12 @@ import pytest
 import torch
 from scipy.linalg import block_diag
 
-from mlgen.compositions.inference import matching
+from mlgen.compositions.inference import matching, top_down
 from mlgen.compositions.inference.grouping import Areas, areas_of, group
 from mlgen.compositions.inference.matching import greedy_pairs, match
 from mlgen.compositions.inference.top_down import move_nodes
 from mlgen.compositions.learning.em import explain, m_step
+from mlgen.compositions.learning.search import LearnOptions, Search, pruned
 from mlgen.compositions.model.layer import Layer, Scale
 from mlgen.compositions.model.sampling import sample_points
 from mlgen.compositions.model.trees import unroll
@@ -89,7 +90,45 @@ def test_matching_finds_the_brute_force_winner_and_never_beats_it():
     assert np.mean(agreed) >= 0.95, np.mean(agreed)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_the_compiled_match_is_torch_s(seed, monkeypatch):
+    layer = random_layer(seed, size=5, children=2 + 2 * seed, branches=1 + seed)
+    layer.presence[0, 1:] = 0
+    areas = as_areas(sample_points([layer], 150, True, Draws(CPU, seed, "test")), 10, seed % 2 / 2)
+    compiled = match(layer, areas)
+    monkeypatch.setattr(matching, "is_compiled", lambda values: False)
+    plain = match(layer, areas)
+    same = (compiled.members == plain.members).all(2)
+    assert same.float().mean() > 0.98  # torch stops matching after four rounds
+    for found, expected in zip(vars(compiled).values(), vars(plain).values(), strict=True):
+        torch.testing.assert_close(found[same], expected[same], atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("depth", [1, 3])
+def test_the_compiled_repair_is_torch_s(depth, monkeypatch):
+    layers = [random_layer(n, N_TYPES, 3, 2.0 * 2**n) for n in range(depth)]
+    areas = as_areas(sample_points(layers, 12, True, Draws(CPU, 0, "test")), 500)
+    levels = [level[torch.arange(len(areas)) % N_TYPES] for level in unroll(layers)]
+    given = layers, levels, areas, torch.randn(len(areas), 2)
+    compiled = vars(top_down.fit_trees(*given))
+    monkeypatch.setattr(top_down, "is_compiled", lambda values: False)
+    plain = vars(top_down.fit_trees(*given))
+    used = plain["explained"] > 0.01
+    assert (compiled.pop("leaves") == plain.pop("leaves"))[used].all()
+    torch.testing.assert_close(compiled, plain, atol=5e-3, rtol=1e-3)
+
+
+def test_a_variant_goes_and_a_rare_thing_stays():
+    joint = torch.zeros(100, 4)
+    joint[:70, :2], joint[70:95, :2] = torch.tensor([50.0, 40]), torch.tensor([40.0, 50])
+    joint[95:, 2] = 50
+    given = random_layer(0), Search(iteration=9, born=(0, 1, 2)), joint, torch.zeros(3)
+    assert pruned(*given, LearnOptions())[1].born == (0, 1, 2)
+    assert pruned(*given, LearnOptions(), novelty=0.45)[1].born == (0, 2)
+
+
 def test_chunks_do_not_change_a_match(monkeypatch):
+    monkeypatch.setattr(matching, "is_compiled", lambda values: False)
     layer = random_layer(0)
     areas = as_areas(sample_points([layer], 40, True, Draws(CPU, 0, "test")))
     whole = match(layer, areas)

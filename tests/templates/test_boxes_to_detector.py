@@ -150,3 +150,8 @@ def test_a_ranking_has_the_figures_that_are_worked_out_by_hand():
     ap = (51 + 50 * 2 / 3) / 101
     expected = {"ap50": ap, "precision": 0.5, "recall": 0.5, "f1": 0.5, "best_f1": 0.8}
     assert summary == pytest.approx(expected)
+
+
+def test_crops_are_held_out_however_many_there_are(faces):
+    report = mlgen.fit(mlgen.Detector(), faces[:80])  # every fourth is aligned, and folds are four
+    assert report.classes["thing"].is_validated

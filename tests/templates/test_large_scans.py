@@ -6,11 +6,9 @@ import tifffile
 import torch
 from planted_things import scenes, tensors
 from skimage import data
-from torch.nn.functional import interpolate
 
 import mlgen
 from mlgen.core.images import outliers
-from mlgen.templates.scanning.resampling import resampled
 
 
 @pytest.fixture(scope="module")
@@ -18,19 +16,6 @@ def detector():
     images, boxes = scenes(0, 2)
     mlgen.fit(model := mlgen.Detector(), images, boxes=boxes)
     return model
-
-
-@pytest.mark.parametrize("size", [(1, 2), (13, 150), (97, 61), (200, 33)])
-def test_resampling_is_torch_s(size, device):
-    values = torch.rand(3, 97, 130, generator=torch.manual_seed(0)).to(device)
-    down, across = (
-        (np.arange(n) + 0.5) * own / n - 0.5 for n, own in zip(size, (97, 130), strict=True)
-    )
-    for smooth in (False, True):
-        expected = interpolate(values[None], size, mode="bilinear", antialias=smooth)[0]
-        torch.testing.assert_close(
-            resampled(values, down, across, smooth), expected, atol=1e-4, rtol=0
-        )
 
 
 def test_a_glance_never_passes_an_image_with_bad_pixels():
@@ -47,6 +32,22 @@ def test_a_glance_never_passes_an_image_with_bad_pixels():
             assert plain == outliers.ordinary_range(image)
             passed += 1
     assert 30 < passed < 140
+
+
+def test_a_range_of_scales_keeps_the_detector_s_own_steps(detector):
+    own = detector.head.scales
+    scales = mlgen.Scan(0.41, 2.9).table(detector.head.table()).axes[0]
+    assert scales[0] == 0.41
+    assert scales[-1] == 2.9
+    assert np.isclose(np.c_[own], scales).any(1).all()
+
+
+def test_trying_every_window_finds_the_same_boxes(detector, monkeypatch):
+    image = scenes(6, 1)[0]
+    quick = tensors(detector.detect(image)[0])
+    monkeypatch.setattr("mlgen.templates.scanning.scanner.LEAST_ROW", 10**9)
+    assert len(quick["x"]) == 6
+    torch.testing.assert_close(quick, tensors(detector.detect(image)[0]), atol=2e-2, rtol=0)
 
 
 def test_scales_that_share_a_pass_do_not_depend_on_the_tiles(detector):

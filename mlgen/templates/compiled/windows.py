@@ -8,9 +8,9 @@ from mlgen.core.vectors import LANES, compiled, entry, keep_first, load, single,
 from mlgen.templates.compiled.sums import window_sums
 
 BLOCK = 6  # windows that share each vector of a template
-# A window's neighbours are tried if its correlation is this many deviations above the mean of the
-# first ones, and this share of the least that is wanted.
-PROMISING, FLOOR_SHARE = 1.0, 0.5
+# A window's neighbours are tried if its correlation is above this share of the least that is
+# wanted. That bound is kept within so many deviations above the mean of the first windows.
+FLOOR_SHARE, DEVIATIONS = 0.4, (1.0, 2.0)
 UNTRIED, FAILED = -3.0, -2.0  # below any correlation
 
 
@@ -93,8 +93,10 @@ def _search(
                 value = max(value, correlations[n, m])
             best[places[n]], summed, squared = value, summed + value, squared + value * value
         if done == 0:
-            deviation = math.sqrt(max(0.0, squared / count - (summed / count) ** 2))
-            gate = max(summed / count + PROMISING * deviation, FLOOR_SHARE * floor)
+            mean = summed / count
+            deviation = math.sqrt(max(0.0, squared / count - mean**2))
+            gate = max(FLOOR_SHARE * floor, mean + DEVIATIONS[0] * deviation)
+            gate = min(gate, mean + DEVIATIONS[1] * deviation)
         for n in range(done, stop):
             if best[places[n]] >= gate:
                 row, column = divmod(places[n], pitch)
