@@ -17,6 +17,7 @@ from states import comparable
 
 import mlgen
 from mlgen.core.images.patches import as_patches
+from mlgen.data.letters import render_letters
 
 SETTINGS = ["poses=shifts", "model.size=[9,9]", "model.n_templates=3", "background=grf"]
 SETTINGS += ["fit.tol=0", "device=cpu"]
@@ -101,6 +102,29 @@ def test_ranks_write_the_rows_of_one_process_in_its_order(command, tmp_path, fac
     assert alone["name"].unique().tolist() == list(range(5))
     pd.testing.assert_frame_equal(shared, alone, atol=1e-2)
     assert len(list((tmp_path / "shared/overlays").iterdir())) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "table"), [("score", "scores.csv"), ("align", "scores.csv"), ("parse", "parts.csv")]
+)
+def test_the_other_commands_are_divided_too(name, table, command, tmp_path, faces):
+    if name == "parse":
+        images = render_letters()[:7]
+        model = mlgen.compose(images, areas=100, spare_iterations=2, repair_iterations=1)
+    else:
+        images, model = faces, mlgen.TemplateMixture(2, (21, 21), mlgen.Poses(shifts=True))
+        mlgen.fit(model, faces[:20], mlgen.backgrounds.IID())
+    mlgen.save(model, tmp_path / "model.pt")
+    np.save(tmp_path / "images.npy", images)
+    options = [name, "checkpoint=model.pt", "data.path=images.npy", "device=cpu"]
+    job = torchrun(tmp_path, *options, "hydra.run.dir=shared")
+    command(*options, "hydra.run.dir=alone")
+    printed = job.communicate(timeout=120)[0]
+    assert job.returncode == 0, printed
+    alone, shared = (pd.read_csv(tmp_path / run / table) for run in ("alone", "shared"))
+    assert alone["name"].nunique() == len(images)
+    pd.testing.assert_frame_equal(shared, alone, atol=1e-2)
 
 
 def fit_as_rank(rank, folder, faces):

@@ -138,11 +138,9 @@ def _compiled(layer: Layer, areas: Areas, used: int) -> Instances:
     shares, kinds = layer.types.topk(max(1, int((layer.types > 0).sum(2).max())))
     each = kinds, shares, of_child, layer.offsets, layer.loose_covariances
     widenings = WIDENING * scale.slack**2, WIDENING * scale.root_spread**2
-    children = Children(
-        *arrays(layer.n_children, *(own[:, :used] for own in each)),
-        scale.root_spread**2,
-        *widenings,
-        TINY,
+    numbers = scale.root_spread**2, *widenings, TINY
+    children = Children._make(
+        [*arrays(layer.n_children, *(own[:, :used] for own in each)), *numbers]
     )
     counts = areas.present.sum(1)
     members = Members(

@@ -139,7 +139,7 @@ def move_nodes(
     eye, inner = identity(pull), levels[:-1]
     covariances = [(root_spread**2 * eye).expand(len(pull), 1, 2, 2)]
     covariances += [by_entry(level.covariances) for level in inner]
-    messages = []
+    messages: list[tuple[Tensor, ...]] = []
     for depth, covariance in reversed(list(enumerate(covariances))):
         if depth < len(inner):
             information = sum_into(information, inner[depth].parents, covariance.shape[1])

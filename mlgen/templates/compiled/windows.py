@@ -1,6 +1,7 @@
 """A detector's peaks, from every other window along each axis and from those near good ones."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -42,8 +43,8 @@ def peaks(
     tried = _search(
         cells, usable, *parity, templates, floor, flat_energy, planes, places, correlations
     )
-    found = found[: _maxima(planes[3], places[:tried], cells.shape[1], *usable.shape, floor, found)]
-    return places[found], correlations[found]
+    count = _maxima(planes[3], places[:tried], cells.shape[1], usable.shape, floor, found)
+    return places[found[:count]], correlations[found[:count]]
 
 
 @entry
@@ -87,7 +88,7 @@ def _search(
         )
         summed, squared, stop = 0.0, 0.0, count
         for n in range(done, stop):
-            factor, value = np.float32(1) / math.sqrt(energy[places[n]]), np.float32(FAILED)
+            factor, value = np.float32(1) / math.sqrt(energy[places[n]]), FAILED
             for m in range(len(templates)):
                 correlations[n, m] *= factor
                 value = max(value, correlations[n, m])
@@ -163,13 +164,12 @@ def _maxima(
     best: np.ndarray,
     places: np.ndarray,
     pitch: int,
-    rows: int,
-    columns: int,
+    shape: Any,
     floor: float,
     found: np.ndarray,
 ) -> int:
     """Lists which of the ``places`` are peaks, and returns how many."""
-    count, highest = 0, FAILED
+    (rows, columns), count, highest = shape, 0, FAILED
     for n in range(len(places)):
         at, value = places[n], best[places[n]]
         if value <= floor and (count or value <= highest):

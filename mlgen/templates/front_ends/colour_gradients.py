@@ -60,7 +60,7 @@ class ColourGradients(nn.Module):
         """The same for float32 images on a CPU, several times faster and without gradients."""
         from mlgen.templates.compiled.gradients import Recipe, described
 
-        tables = (own.numpy() for own in (self.opponents, self.votes, TAPS))
+        tables = self.opponents.numpy(), self.votes.numpy(), TAPS.numpy()
         gains = 1 / FAINT_GRADIENT, CONTRAST_GAIN, ROOT_FLOOR, BRIGHTNESS_GAIN, ENERGY_GAIN
         recipe = Recipe(*tables, *gains, NEAR, FAR, FAR_SHARE)
         return torch.from_numpy(described(images.contiguous().numpy(), recipe))

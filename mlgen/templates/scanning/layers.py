@@ -36,7 +36,9 @@ def as_image(
     given = Reader(channels).image(pixels, name).detach().cpu()
     # In a wide dtype the offset goes first, so that it costs no precision.
     is_wide = given.itemsize > 2 and given.dtype != torch.float32
-    image = torch.empty(given.shape, dtype=torch.float64 if is_wide else torch.float32).copy_(given)
+    image = given.new_empty(given.shape, dtype=torch.float64 if is_wide else torch.float32).copy_(
+        given
+    )
     if plain := plain_range(pixels := image.numpy()):
         low, high = extent or plain
         return image.sub_(low).div_(high - low).float()

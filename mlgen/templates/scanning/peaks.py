@@ -106,7 +106,11 @@ class PromisingWindows(EveryWindow):
 
         super().__init__(correlator, score, members, least)
         rows = correlator.templates.permute(0, 2, 3, 1).flatten(2).numpy()
-        self.search, levels, self.classes = windows.peaks, torch.linspace(0, 1, LEVELS), []
+        self.search, levels, self.classes = (
+            windows.peaks,
+            torch.linspace(0, 1, LEVELS, device="cpu"),
+            [],
+        )
         for kind, own in enumerate(members):
             below = int((self.log_ratios(kind, levels) < self.floors[kind]).sum())
             self.classes.append((windows.in_vectors(rows[own]), (below - 1) / (LEVELS - 1)))

@@ -40,6 +40,10 @@ class Piece:
     def __len__(self) -> int:
         return self.stop - self.start
 
+    def split(self, most: int) -> Iterator["Piece"]:
+        starts = range(self.start, self.stop, most)
+        return (Piece(self.group, start, min(start + most, self.stop)) for start in starts)
+
     def read(self) -> Tensor:
         return self.group.pixels[self.start : self.stop]
 

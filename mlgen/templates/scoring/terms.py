@@ -1,6 +1,5 @@
 """A chunk's log ratios under every template and pose. Every reducer starts here."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
@@ -83,8 +82,8 @@ class WholeTerms(Terms):
         templates, parts = posed.canvases[0].flatten(1), []
         count, step = templates.shape[1], group_size(templates[0])
         factors = torch.cat([templates, torch.ones_like(templates[:1])])
-        for some in chain.from_iterable(piece.read().split(step) for piece in pieces):
-            images, gains = stretch_losslessly(some.cpu(), chunks.dtype)
+        for some in chain.from_iterable(piece.split(step) for piece in pieces):
+            images, gains = stretch_losslessly(some.read().cpu(), chunks.dtype)
             rows = images.flatten(1)
             rows -= rows[:, count // 2, None].clone()  # as in ``cut_windows``
             parts.append(((factors @ rows.T).T, torch.linalg.vector_norm(rows, dim=1), gains))
@@ -138,16 +137,9 @@ def each_terms(score: Score, posed: PosedTemplates, chunks: Chunks) -> Iterator[
     """Of all the patches, for a reducer that takes no gradients."""
     if isinstance(chunks, Frames) or chunks.device.type != "cpu" or not chunks.are_plain:
         return (terms_of(score, posed, chunk) for chunk in chunks)
-    plan = chunks.plan(
-        lambda size: (
-            min(CPU_CHUNK_BYTES, chunks.memory.half(chunks.device))
-            // (
-                chunks.places.channels * math.prod(size)
-                + BYTES_PER_NUMBER * chunks.n_templates * chunks.rank
-            )
-        )
-    )
-    return (WholeTerms(score, posed, chunks, pieces) for pieces in plan)
+    room = min(CPU_CHUNK_BYTES, chunks.memory.half(chunks.device))
+    most = room // (BYTES_PER_NUMBER * (16 + chunks.n_templates * chunks.rank))  # with the poses
+    return (WholeTerms(score, posed, chunks, pieces) for pieces in chunks.plan(lambda _: most))
 
 
 def posed_for(chunks: Chunks, bases: Tensor, dtype: torch.dtype | None = None) -> PosedTemplates:
