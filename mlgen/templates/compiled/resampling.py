@@ -1,6 +1,7 @@
 """Linear resampling, one axis after the other."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -113,7 +114,7 @@ def _mix_columns(
     target: np.ndarray,
 ) -> None:
     """In each of ``count`` rows."""
-    width, index = len(starts), np.uintp  # an unsigned index needs no check for being negative
+    width = len(starts)
     if depth > 1:
         for row in range(count):
             _mix(
@@ -127,14 +128,26 @@ def _mix_columns(
             )
         return
     for row in range(0, count, 4):  # which share each weight that is read
-        a, b, c, d = row, min(row + 1, count - 1), min(row + 2, count - 1), min(row + 3, count - 1)
+        rows = row, min(row + 1, count - 1), min(row + 2, count - 1), min(row + 3, count - 1)
+        sources = rows[0] * pitch, rows[1] * pitch, rows[2] * pitch, rows[3] * pitch
         for n in range(width):
-            of_a = of_b = of_c = of_d = np.float32(0)
-            for tap in range(weights.shape[1]):
-                weight, at = weights[n, tap], first + starts[n] + tap
-                of_a += weight * source[index(at + a * pitch)]
-                of_b += weight * source[index(at + b * pitch)]
-                of_c += weight * source[index(at + c * pitch)]
-                of_d += weight * source[index(at + d * pitch)]
-            target[index(a * width + n)], target[index(b * width + n)] = of_a, of_b
-            target[index(c * width + n)], target[index(d * width + n)] = of_c, of_d
+            at, zero = first + starts[n], np.float32(0)
+            sums = _added((zero, zero, zero, zero), weights[n, 0], source, sources, at)
+            if weights.shape[1] == 2:  # as in enlarging, where a loop would cost more than its body
+                sums = _added(sums, weights[n, 1], source, sources, at + 1)
+            else:
+                for tap in range(1, weights.shape[1]):
+                    sums = _added(sums, weights[n, tap], source, sources, at + tap)
+            for which in range(4):
+                target[np.uintp(rows[which] * width + n)] = sums[which]
+
+
+@compiled
+def _added(sums: Any, weight: float, source: np.ndarray, rows: Any, at: int) -> Any:
+    index = np.uintp  # an unsigned one needs no check for being negative
+    return (
+        sums[0] + weight * source[index(rows[0] + at)],
+        sums[1] + weight * source[index(rows[1] + at)],
+        sums[2] + weight * source[index(rows[2] + at)],
+        sums[3] + weight * source[index(rows[3] + at)],
+    )

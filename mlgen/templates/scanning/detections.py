@@ -18,6 +18,11 @@ MAX_DRAWN = 5000
 COLOURS = ("lime", "cyan", "yellow", "magenta", "deepskyblue", "white")
 
 
+def _is_plain(image: Tensor) -> bool:
+    low, high = image.aminmax()
+    return bool(low >= 0 and high <= 1)
+
+
 class Preview(NamedTuple):
     """An image, kept small for drawing on."""
 
@@ -30,7 +35,9 @@ class Preview(NamedTuple):
         zoom = min(1.0, side / max(image.shape[1:]))
         shown = image if len(image) in (1, 3) else image.mean(0, keepdim=True)
         if zoom < 1:
-            shown = View.of(shown.clamp(0, 1).nan_to_num_(0), (zoom, zoom)).pixels
+            shown = View.of(
+                shown if _is_plain(shown) else shown.clamp(0, 1).nan_to_num_(0), (zoom, zoom)
+            ).pixels
         return cls(encoded(as_picture(shown, missing=0), "jpeg", quality=90), zoom)
 
 

@@ -103,7 +103,10 @@ class View:
                 (np.arange(at, at + n) + 0.5) * step * kept / given - 0.5
                 for at, n, step, kept, given in axes
             )
-            return resampled(self.pixels, down, across, self.is_whole)[None]
+            # All places beyond an edge give the same, and around a small view they are many.
+            spans = list(map(_within, (down, across), self.pixels.shape[1:]))
+            inner = resampled(self.pixels, down[spans[0]], across[spans[1]], self.is_whole)
+            return cut(inner[None], [-span.start for span in spans], size, "replicate")
         steps = self.pixels.new_tensor([[b, d], [a, c]], dtype=torch.float64)
         steps = 2 * steps / steps.new_tensor(self.size[::-1])  # a grid runs from -1 to 1
         along_v, along_u = (
@@ -112,3 +115,11 @@ class View:
         )
         grid = along_u + (along_v - 1)[:, None]
         return grid_sample(self.pixels[None], grid[None], "bilinear", "border", False)
+
+
+def _within(places: np.ndarray, length: int) -> slice:
+    """Those up to the first beyond each edge, and two at least, which tell the spacing."""
+    start = max(0, min(int(places.searchsorted(0)) - 1, len(places) - 2))
+    stop = max(int(places.searchsorted(length - 1)) + 1, start + 2)
+    # Padding is a further copy, which a thin rim does not pay for.
+    return slice(start, stop) if stop - start < 0.75 * len(places) else slice(0, len(places))

@@ -13,6 +13,7 @@ from mlgen.templates.scanning.head import base_of, diagonals
 
 LEAST_PIXELS, LEAST_CELLS = 32, 5.5  # the side of a square thing, as the templates see it
 CROP_PIXELS = 48  # crops are framed more alike than boxes, so they share finer detail
+COPY_PIXELS = 40  # near copies get a second look at their pixels
 SMALLER, LARGER = 1.6, 1.35  # how far the scales reach past most of the boxes
 CROP_REACH = 2.0  # crops say little of the sizes in other images
 # For a front end with fine cells and for one with coarse ones, whose passes are costly: the ratio
@@ -44,7 +45,9 @@ class Framing:
         shapes = shapes / diagonals(shapes)[:, None]
         # A very thin thing would otherwise be very long.
         area = shapes.prod(1).mean().clamp(min=0.25)
-        pixels = CROP_PIXELS if given.are_crops else LEAST_PIXELS
+        pixels = (
+            COPY_PIXELS if given.are_copies else CROP_PIXELS if given.are_crops else LEAST_PIXELS
+        )
         size = max(pixels, LEAST_CELLS * stride) / float(area.sqrt())
         margin, typical = int(not given.are_crops), float(sizes.median())
         width, height = (
