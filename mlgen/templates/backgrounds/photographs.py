@@ -7,7 +7,6 @@ from typing import Any, Protocol, cast
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import avg_pool2d, max_pool2d
 from torch.utils.data import IterableDataset
 
 from mlgen.core.errors import InputError
@@ -138,13 +137,14 @@ def window_roughness(images: Tensor, outside: Tensor, size: Size, stride: int) -
     """
 
     def pool(function: Any, values: Tensor, window: Size) -> Tensor:
-        rows = function(values, (window[0], 1), (stride, 1))
-        return function(rows, (1, window[1]), (1, stride))
+        for side in window:  # always down the rows, where a reduction vectorizes
+            values = function(values.contiguous().unfold(2, side, stride).mT, 3).mT
+        return values
 
     down, across = images.diff(dim=2)[..., :-1], images.diff(dim=3)[..., :-1, :]
     slopes = (down.square() + across.square()).amax(1, keepdim=True)
-    steepest = pool(max_pool2d, slopes, (size[0] - 1, size[1] - 1))
-    variance = pool(avg_pool2d, images.square(), size) - pool(avg_pool2d, images, size).square()
+    steepest = pool(torch.amax, slopes, (size[0] - 1, size[1] - 1))
+    variance = pool(torch.mean, images.square(), size) - pool(torch.mean, images, size).square()
     variance = variance.mean(1, keepdim=True)
-    unusable = (variance < FLAT_DEVIATION**2) | (pool(avg_pool2d, outside.float(), size) > 0)
+    unusable = (variance < FLAT_DEVIATION**2) | (pool(torch.mean, outside.float(), size) > 0)
     return (steepest / variance).sqrt().masked_fill(unusable, math.inf)

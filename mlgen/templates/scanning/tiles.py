@@ -19,9 +19,7 @@ from mlgen.templates.scanning.resampling import resampled
 from mlgen.templates.scanning.views import View
 
 CPU_TILE_PIXELS, GPU_TILE_PIXELS = 320, 1024
-NETWORK_RIM = (
-    1  # cells beyond an image's edge that a network sees; its maps are repeated from there
-)
+NETWORK_RIM = 1  # cells that a network sees beyond an edge; its maps are repeated from there
 OWN_MARGIN = 2  # cells, for the gradients beside a network
 
 

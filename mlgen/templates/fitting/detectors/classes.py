@@ -69,7 +69,8 @@ class ClassFit:
         self.examples, self.studio, self.whitening = examples, studio, whitening
         self.variants = max(1, min(most, len(examples) // EXAMPLES_A_TEMPLATE))
         # Crops take the folds in turn, so an even step would leave some folds out.
-        self.aligned = examples[:: -(-len(examples) // ALIGNED) | (not studio.framing.margin)]
+        step = -(-len(examples) // ALIGNED)
+        self.aligned = examples[:: step + (step % 2 == 0 and not studio.framing.margin)]
         count, self.folds = len(self.aligned), torch.tensor([each.fold for each in self.aligned])
         maps = studio.draw(self.aligned, POSES.repeat_interleave(count), varied=False).maps
         self.white = whitening(maps).unflatten(0, (len(POSES), count)).transpose(0, 1).contiguous()
