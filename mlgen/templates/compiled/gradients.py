@@ -76,7 +76,7 @@ def _pool(image: np.ndarray, recipe: Recipe, lines: np.ndarray, maps: np.ndarray
                 dx = load(luma[line + 1], x + 2) - load(luma[line + 1], x)
                 dy = load(luma[line + 2], x + 1) - load(luma[line], x + 1)
                 store(slopes[3 * line], x, inside * dx)
-                store(slopes[3 * line + 1], x, inside * dy)
+                store(slopes[3 * line + 1], x, dy)
                 store(slopes[3 * line + 2], x, root(dx * dx + 1e-6 + dy * dy))
         for direction in range(DIRECTIONS):
             cos, sin, beyond = votes[0, direction], votes[1, direction], votes[2, direction]
