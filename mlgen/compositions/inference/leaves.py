@@ -36,7 +36,7 @@ class Leaves:
     def shared_out(self, moves: Tensor, blur: float, is_last: bool) -> Shares:
         """With the parents moved by (B, P, 2), and ``blur`` added to the leaves' deviations."""
         level = self.level
-        means = level.means + moves.gather(1, level.parents[..., None].expand(-1, -1, 2))
+        means = level.means + level.inherited(moves)
         precisions = inverse(level.covariances + blur**2 * identity(means))
         densities = _densities(means, precisions, self.powers).mul_(self.fits)
         intensity = densities.sum(1) + self.clutter

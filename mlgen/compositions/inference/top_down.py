@@ -100,7 +100,7 @@ def fit_trees(
     shares = sharing.shared_out(moves[-1], 0.0, True)
 
     gain = ((shares.intensity / clutter).log() * areas.present).sum(1)
-    root, *moves = *moves, _inherited(moves[-1], leaves)
+    root, *moves = *moves, leaves.inherited(moves[-1])
     log_ratios = gain - (mass - (1 - share) * found)[:, 0] - cost
     moves, explained = [move - root for move in moves], 1 - share * clutter / shares.intensity
     return Fit(
@@ -153,14 +153,10 @@ def move_nodes(
     cost = pull.new_zeros(len(pull))
     for depth, (information, pull, damping) in enumerate(messages):
         inherited = (
-            by_entry(_inherited(moves[-1], inner[depth - 1])) if depth else torch.zeros_like(pull)
+            by_entry(inner[depth - 1].inherited(moves[-1])) if depth else torch.zeros_like(pull)
         )
         force = pull - times(information, inherited)
         own = times(covariances[depth], force)
         cost = cost + 0.5 * ((force * own).sum(2) - determinant(damping).log()).sum(1)
         moves.append(inherited + own)
     return moves, cost
-
-
-def _inherited(moves: Tensor, level: Level) -> Tensor:
-    return moves.gather(1, level.parents[..., None].expand(-1, -1, 2))

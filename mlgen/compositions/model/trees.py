@@ -27,6 +27,10 @@ class Level:
     def __getitem__(self, index: Tensor | tuple[Tensor, slice]) -> "Level":
         return Level(*(value[index] for value in vars(self).values()))
 
+    def inherited(self, moves: Tensor) -> Tensor:
+        """(C, M, 2) the move of each node's parent, from (C, P, 2)."""
+        return moves.gather(1, self.parents[..., None].expand(-1, -1, 2))
+
 
 def unroll(layers: Sequence[Layer]) -> list[Level]:
     """The tree of each composition of the last layer, from the root's children to the leaves.

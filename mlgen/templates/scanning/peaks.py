@@ -68,9 +68,8 @@ class EveryWindow:
     def log_ratios(self, kind: int, correlations: Tensor) -> Tensor:
         """Of windows that have these (n,) correlations with one of a detector's templates."""
         first, pose = self.members[kind].start, self.is_sought[kind].index(True)
-        return self.terms(pose, correlations.to(self.count)[None, None], slice(first, first + 1))[
-            0, 0
-        ]
+        grid = correlations.to(self.count)[None, None]
+        return self.terms(pose, grid, slice(first, first + 1))[0, 0]
 
     def rows_of(self, templates: slice) -> slice:
         """The correlator's rows for these templates and their further directions."""
@@ -106,20 +105,15 @@ class PromisingWindows(EveryWindow):
 
         super().__init__(correlator, score, members, least)
         rows = correlator.templates.permute(0, 2, 3, 1).flatten(2).numpy()
-        self.search, levels, self.classes = (
-            windows.peaks,
-            torch.linspace(0, 1, LEVELS, device="cpu"),
-            [],
-        )
+        levels = torch.linspace(0, 1, LEVELS, device="cpu")
+        self.search, self.classes = windows.peaks, []
         for kind, own in enumerate(members):
             below = int((self.log_ratios(kind, levels) < self.floors[kind]).sum())
             self.classes.append((windows.in_vectors(rows[own]), (below - 1) / (LEVELS - 1)))
 
     def __call__(self, tile: Tile, most: int | None) -> Iterator[Peaks]:
-        cells, usable = (
-            np.ascontiguousarray(tile.maps.numpy().transpose(1, 2, 0)),
-            tile.usable.numpy(),
-        )
+        cells = np.ascontiguousarray(tile.maps.numpy().transpose(1, 2, 0))
+        usable = tile.usable.numpy()
         for kind in self.sought(tile):
             places, correlations = self.search(
                 cells, usable, tile.parity, *self.classes[kind], self.correlator.flat_energy
